@@ -1,0 +1,39 @@
+"""Handing torch tensors to the Numba kernels, with no copy."""
+
+import threading
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from torch import Tensor
+
+# Without OpenMP, Numba's thread pool aborts when two Python threads enter it at once.
+_one_launch = threading.Lock()
+
+
+def has_cpu_kernel(*tensors: Tensor) -> bool:
+    """The Numba kernels take float32 and bfloat16 on the CPU. Everything else runs the reference."""
+    return all(tensor.is_cpu and tensor.dtype in (torch.float32, torch.bfloat16) for tensor in tensors)
+
+
+def accumulator(tensor: Tensor) -> Tensor:
+    """`tensor` in the type that sums are kept in: float32, unless it is already float64."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def as_array(tensor: Tensor) -> np.ndarray:
+    if not tensor.is_contiguous():
+        raise ValueError("Kernels index memory directly, so their tensors must be contiguous.")
+    tensor = tensor.detach()
+    return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
+
+
+def launch(kernel: Any, *arguments: Any) -> Any:
+    """Run a parallel kernel on as many threads as torch uses. On Linux the two share one OpenMP pool."""
+    threads = torch.get_num_threads()
+    with _one_launch:
+        numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
+        if torch.get_num_threads() != threads:  # starting Numba's pool resets the shared count
+            torch.set_num_threads(threads)
+        return kernel(*(as_array(value) if isinstance(value, Tensor) else value for value in arguments))

@@ -1,0 +1,89 @@
+"""Settings are frozen dataclasses. This module declares their fields, checks their values and changes them by name."""
+
+import dataclasses
+import difflib
+import math
+import tomllib
+import types
+from collections.abc import Collection, Mapping
+from typing import Any, ClassVar, Literal, Self, Union, get_args, get_origin
+
+from ttn_fast.errors import InputError
+
+
+def setting(default: Any, doc: str, *, least: float | None = None, most: float | None = None) -> Any:
+    return dataclasses.field(default=default, metadata={"doc": doc, "least": least, "most": most})
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """One section of a recipe. An instance that exists is valid."""
+
+    section: ClassVar[str]
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            if isinstance(value, list):  # JSON and TOML have no tuples
+                object.__setattr__(self, field.name, value := tuple(value))
+            name, least, most = f"{self.section}.{field.name}", field.metadata["least"], field.metadata["most"]
+            if not _fits(value, field.type):
+                raise InputError(f"{name} must be {describe(field.type)}, not {value!r}.")
+            for number in value if isinstance(value, tuple) else [value]:
+                if least is not None and number != "auto" and number < least:
+                    raise InputError(f"{name} must be at least {least}, not {number}.")
+                if most is not None and number != "auto" and number > most:
+                    raise InputError(f"{name} must be at most {most}, not {number}.")
+
+    def by_name(self) -> dict[str, Any]:
+        """`section.key` → value, as a manifest stores it."""
+        values = dataclasses.asdict(self).items()
+        return {f"{self.section}.{key}": list(value) if isinstance(value, tuple) else value for key, value in values}
+
+    def changed(self, values: Mapping[str, Any]) -> Self:
+        """A copy with those `section.key` values that belong to this section."""
+        own = self.by_name()
+        return dataclasses.replace(self, **{name.split(".")[1]: values[name] for name in values if name in own})
+
+
+def parse_assignment(text: str) -> tuple[str, Any]:
+    """`section.key=value`, where the value is TOML or a bare word."""
+    name, equals, value = (part.strip() for part in text.partition("="))
+    if not equals:
+        raise InputError(f"--set takes section.key=value, such as train.steps=1000, not {text!r}.")
+    try:
+        return name, tomllib.loads(f"value = {value.lower()}")["value"] if value[:1] not in "\"'" else value[1:-1]
+    except tomllib.TOMLDecodeError:
+        try:
+            return name, float(value)  # ".5"
+        except ValueError:
+            return name, value
+
+
+def suggestion(name: str, known: Collection[str]) -> str:
+    nearest = difflib.get_close_matches(name.lower(), known, n=1, cutoff=0.5)
+    return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
+def describe(kind: Any) -> str:
+    origin, members = get_origin(kind), get_args(kind)
+    if origin is Literal:
+        return " or ".join(map(str, members))
+    if origin in (Union, types.UnionType):
+        return " or ".join(map(describe, members))
+    if origin is tuple:
+        return f"a list of {len(members)} whole numbers"
+    return {bool: "true or false", int: "a whole number", float: "a number", str: "text"}[kind]
+
+
+def _fits(value: Any, kind: Any) -> bool:
+    origin, members = get_origin(kind), get_args(kind)
+    if origin is Literal:
+        return value in members
+    if origin in (Union, types.UnionType):
+        return any(_fits(value, member) for member in members)
+    if origin is tuple:
+        return isinstance(value, tuple) and len(value) == len(members) and all(map(_fits, value, members))
+    if kind is float:
+        return type(value) in (int, float) and math.isfinite(value)
+    return type(value) is kind

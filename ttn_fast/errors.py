@@ -1,0 +1,9 @@
+"""The two kinds of failure that users meet as a message, never as a traceback."""
+
+
+class InputError(ValueError):
+    """A mistake in the user's input or usage. The message names the cause and the way out. Exit status 2."""
+
+
+class TrainingError(RuntimeError):
+    """Training could not go on. The last good checkpoint is still there. Exit status 1."""

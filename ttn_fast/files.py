@@ -1,0 +1,77 @@
+"""Atomic writes, and walking a user's folder."""
+
+import json
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from ttn_fast.errors import InputError
+
+PathLike = str | os.PathLike[str]
+
+MARKER = ".ttn-output"  # in every folder that ttn-fast writes, from the first moment
+
+
+def sync(path: Path) -> None:
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """A path to write to, which replaces `path` once it is whole and on disk."""
+    temporary = path.with_name(f".{path.name}.partial")
+    try:
+        yield temporary
+        sync(temporary)
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: Any) -> None:
+    with atomic(path) as temporary:
+        temporary.write_text(json.dumps(value, indent=1) + "\n", encoding="utf-8")
+
+
+def existing(path: PathLike) -> Path:
+    if not Path(path).exists():
+        raise InputError(f"{path} does not exist. Check the path.")
+    return Path(path)
+
+
+def as_paths(paths: PathLike | Iterable[PathLike]) -> list[Path]:
+    """One path or several, as a list."""
+    return [Path(paths)] if isinstance(paths, str | os.PathLike) else [Path(path) for path in paths]
+
+
+def walk(folder: Path) -> Iterator[list[Path]]:
+    """The files of each folder under `folder`, sorted. Hidden names and ttn-fast's own output are passed over."""
+
+    def refuse(error: OSError) -> None:
+        raise InputError(f"Cannot read the folder {error.filename}: {error.strerror}.")
+
+    seen = set()  # links may lead to a folder twice, or in a circle
+    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
+        if MARKER in names or (real := os.path.realpath(parent)) in seen:
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        yield [Path(parent, name) for name in sorted(names) if not name.startswith(".")]
+
+
+def stamp(path: Path) -> tuple[int, int] | None:
+    """What tells cheaply that a file has changed."""
+    try:
+        status = path.stat()
+    except (OSError, ValueError):
+        return None
+    return status.st_size, int(status.st_mtime)
+
+
+def storable(text: str) -> str:
+    """`text` with any lone surrogate (a file name in another encoding, half an emoji in JSON) spelled out."""
+    return text.encode("utf-8", "backslashreplace").decode("utf-8")

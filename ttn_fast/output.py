@@ -1,0 +1,165 @@
+"""Writing an artefact: the rules of `--out`, which every command shares."""
+
+import hashlib
+import os
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ttn_fast.artefact import FORMAT, MADE_BY, MANIFEST, Artefact, Kind, digest
+from ttn_fast.errors import InputError
+from ttn_fast.files import MARKER, PathLike, sync, write_json
+from ttn_fast.progress import say
+from ttn_fast.threads import map_ahead
+
+_LOCK = ".ttn-lock"
+_STAGING = ".ttn-partial"
+_WAY_OUT = "Choose another --out, or add --overwrite."
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Everything that decides an artefact's content."""
+
+    settings: dict[str, Any]
+    inputs: dict[str, str]  # name → fingerprint
+
+    @classmethod
+    def of(cls, artefact: Artefact) -> "Plan":
+        return cls(artefact.settings, {name: link["fingerprint"] for name, link in artefact.inputs.items()})
+
+    def differences(self, earlier: "Plan") -> list[str]:
+        changed = [name for name in self.inputs | earlier.inputs if self.inputs.get(name) != earlier.inputs.get(name)]
+        return [f"its {name} changed" for name in changed] + [
+            f"{name} was {earlier.settings.get(name)} and is now {value}"
+            for name, value in self.settings.items()
+            if earlier.settings.get(name) != value
+        ]
+
+
+@dataclass(frozen=True)
+class Output:
+    """A locked output folder. Write files into `staging`, then `publish` them."""
+
+    path: Path
+    kind: Kind
+    overwrite: bool
+    previous: Artefact | None
+
+    @property
+    def staging(self) -> Path:
+        return self.path / _STAGING
+
+    def up_to_date(self, plan: Plan) -> Artefact | None:
+        """The result that is already there, if it is whole and of this plan. Any other needs `overwrite`."""
+        if self.previous is None:
+            return None
+        problems = plan.differences(Plan.of(self.previous))
+        if damaged := self.previous.damaged_file():
+            problems.append(f"{damaged.name} is missing or cut off")
+        if problems:
+            self.refuse_unless_overwriting(problems)
+            return None
+        say(f"{self.path} is up to date.")
+        return self.previous
+
+    def refuse_unless_overwriting(self, problems: Sequence[str]) -> None:
+        if not self.overwrite:
+            raise InputError(f"{self.path} holds another result: {'; '.join(problems)}. {_WAY_OUT}")
+
+    def publish(self, plan: Plan, summary: dict[str, Any], links: Mapping[str, Path] = {}) -> Artefact:
+        """Move the staged files in, and write the manifest last. `links` says where the plan's inputs are."""
+        staged = sorted(self.staging.iterdir())
+        inputs = {name: {"fingerprint": fingerprint} for name, fingerprint in plan.inputs.items()}
+        for name, path in links.items():
+            inputs[name]["path"] = Path(os.path.relpath(path.resolve(), self.path.resolve())).as_posix()
+        manifest: dict[str, Any] = {
+            "kind": self.kind,
+            "fingerprint": digest(list(map_ahead(_sync_and_hash, staged))),
+            "settings": plan.settings,
+            "inputs": inputs,
+            "summary": summary,
+            "files": {file.name: file.stat().st_size for file in staged},
+        }
+        (self.path / MANIFEST).unlink(missing_ok=True)
+        for name in self.previous.files if self.previous else ():
+            (self.path / Path(name).name).unlink(missing_ok=True)
+        for file in staged:
+            file.replace(self.path / file.name)
+        write_json(self.path / MANIFEST, {"format": FORMAT, **manifest, "checksum": digest(manifest)})
+        return Artefact(self.path, **manifest)
+
+
+@contextmanager
+def open_output(out: PathLike, kind: Kind, overwrite: bool, reads: Sequence[Path]) -> Iterator[Output]:
+    """Claim `out`. A failure leaves what was there, and `overwrite` deletes only files that ttn-fast wrote."""
+    path = Path(out)
+    for source in reads:
+        if source.resolve().is_relative_to(path.resolve()):
+            raise InputError(f"--out {path} holds the input {source}. Choose a folder of its own.")
+    with _locked(path):
+        before = _names(path)
+        output = Output(path, kind, overwrite, _previous(path, kind, overwrite))
+        (path / MARKER).write_text(kind)
+        shutil.rmtree(output.staging, ignore_errors=True)  # left by a run that was killed
+        output.staging.mkdir()
+        try:
+            yield output
+        finally:
+            shutil.rmtree(output.staging)
+            if _names(path) - before == {MARKER}:  # nothing came of it
+                (path / MARKER).unlink()
+
+
+@contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    """Make the folder and keep other runs out of it. Folders that stay empty go again."""
+    from filelock import FileLock, Timeout
+
+    new_folders = [folder for folder in (path, *path.parents) if not folder.exists()]
+    lock = FileLock(path / _LOCK, timeout=0)
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout:
+        raise InputError(f"Another run is writing {path}. Wait for it, or choose another --out.") from None
+    except OSError as error:
+        raise InputError(f"Cannot make the folder {path}: {error.strerror}. Choose another --out.") from None
+    try:
+        yield
+    finally:
+        lock.release()
+        with suppress(OSError):
+            if not (path / MARKER).exists():
+                (path / _LOCK).unlink(missing_ok=True)
+            for folder in new_folders:
+                folder.rmdir()
+
+
+def _previous(path: Path, kind: Kind, overwrite: bool) -> Artefact | None:
+    """The finished artefact in `path`, if any. Refuses a folder that holds something else."""
+    previous, names, problem = None, _names(path), ""
+    if MANIFEST in names:
+        try:
+            previous = Artefact.read_manifest(path)
+            problem = "" if previous.kind == kind else f"{path} holds the output of `{MADE_BY[previous.kind]}`."
+        except InputError as error:
+            problem = str(error)
+    elif names and not (MARKER in names and (path / MARKER).read_text() == kind):
+        problem = f"{path} is not empty."
+    if problem and not overwrite:
+        raise InputError(f"{problem} {_WAY_OUT}")
+    return previous
+
+
+def _names(path: Path) -> set[str]:
+    return {entry.name for entry in path.iterdir()} - {_LOCK, ".DS_Store"}
+
+
+def _sync_and_hash(path: Path) -> tuple[str, str]:
+    sync(path)
+    with path.open("rb") as file:
+        return path.name, hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,57 @@
+"""How many cores the work may use, and the two ways that it is spread over them.
+
+These are Python threads: the work given to them (Pillow, NumPy, Numba) releases the GIL.
+"""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+from ttn_fast.errors import InputError
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_limit: int | None = None
+
+
+def set_threads(count: int | None) -> None:
+    """Limit every later call to `count` cores. `None` lifts the limit."""
+    global _limit
+    if count is not None and count < 1:
+        raise InputError(f"threads must be 1 or more, not {count}.")
+    _limit = count
+
+
+def thread_limit() -> int | None:
+    return _limit
+
+
+def thread_count() -> int:
+    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return _limit or usable or 1
+
+
+def map_ahead(work: Callable[[T], R], items: Iterable[T], ahead: int | None = None) -> Iterator[R]:
+    """`map` on every core, in order, holding at most `ahead` results, so that memory stays flat."""
+    ahead = ahead or 8 * thread_count()
+    pending: deque[Future[R]] = deque()
+    pool = ThreadPoolExecutor(thread_count())
+    try:
+        for item in items:
+            pending.append(pool.submit(work, item))
+            if len(pending) > ahead:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def map_ranges(work: Callable[[int, int], R], total: int, size: int) -> list[R]:
+    """`work(start, stop)` over `range(total)` in pieces of `size`. A single piece runs on the calling thread."""
+    if total <= size:
+        return [work(0, total)]
+    return list(map_ahead(lambda start: work(start, min(start + size, total)), range(0, total, size)))
