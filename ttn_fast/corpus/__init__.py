@@ -1,0 +1,1 @@
+"""SOURCE → CORPUS: read articles, and pack every picture once as a uniform JPEG."""

@@ -1,0 +1,131 @@
+"""The one way that a user's picture is opened: as a browser shows it on a white page, squashed to 256×256."""
+
+import functools
+import io
+import stat
+import warnings
+from pathlib import Path
+
+import numpy as np
+from PIL import ExifTags, Image, ImageCms, PngImagePlugin, UnidentifiedImageError
+
+from ttn_fast.corpus.settings import IngestSettings
+
+SIDE = 256
+MAX_PIXELS = 178_000_000
+SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".gif", ".webp", ".bmp", ".tif", ".tiff", ".avif"}
+# Taken for pictures, so that they are reported as unreadable and not passed over in silence.
+SUFFIXES |= {".heic", ".heif", ".svg", ".jxl"}
+
+_FORMATS = ["JPEG", "PNG", "GIF", "WEBP", "BMP", "TIFF", "AVIF"]  # not EPS and its like, which run programs
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+# Ordinary PNGs carry more compressed metadata than Pillow's 1 MB. Its 64 MB limit on their total stays.
+PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY)
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS is checked here
+Image.init()  # plug-ins register themselves, which must not race between threads
+
+
+class Unusable(Exception):
+    """Why a picture cannot be used: a short `reason` to count by, and the `detail`."""
+
+    def __init__(self, reason: str, detail: str) -> None:
+        super().__init__(f"{reason.replace('_', ' ')} ({detail})")
+        self.reason, self.detail = reason, detail
+
+
+def pack_picture(source: Path | bytes, settings: IngestSettings = IngestSettings()) -> bytes:  # noqa: B008
+    """The picture as a corpus stores it: a baseline 4:2:0 JPEG, which every hardware decoder takes."""
+    packed = io.BytesIO()
+    open_picture(source, settings).save(packed, "JPEG", quality=settings.quality, subsampling="4:2:0", comment=b"")
+    return packed.getvalue()
+
+
+def decode_packed(jpeg: bytes, side: int) -> np.ndarray:
+    """A packed picture as uint8 RGB `[side, side, 3]`. Half size is decoded directly, which is faster."""
+    with Image.open(io.BytesIO(jpeg), formats=["JPEG"]) as image:
+        image.draft("RGB", (side, side))
+        return np.array(image if image.width == side else image.resize((side, side), Image.Resampling.BILINEAR))
+
+
+def open_picture(source: Path | bytes, settings: IngestSettings = IngestSettings()) -> Image.Image:  # noqa: B008
+    """Raises `Unusable` for a picture that is missing, damaged, or filtered out by `settings`."""
+    try:
+        if isinstance(source, Path) and not stat.S_ISREG(source.stat().st_mode):
+            raise Unusable("missing_image", f"{source} is not a file")
+        with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source, formats=_FORMATS) as image:
+            _check(image, settings)
+            image.draft(None, (SIDE, SIDE))
+            image.load()
+            return _as_shown(image)
+    except Unusable:
+        raise
+    except (FileNotFoundError, NotADirectoryError):
+        raise Unusable("missing_image", f"no file {source!s}") from None
+    except UnidentifiedImageError:
+        raise Unusable("unreadable_image", f"its content is none of {', '.join(_FORMATS)}") from None
+    except Image.DecompressionBombError:
+        raise Unusable("image_too_large", f"over {MAX_PIXELS:,} pixels") from None
+    except Exception as error:  # on damaged data, decoders raise almost any type
+        raise Unusable("unreadable_image", str(error)) from None
+
+
+def _check(image: Image.Image, settings: IngestSettings) -> None:
+    size = f"{image.width}×{image.height}"
+    if image.width * image.height > MAX_PIXELS:
+        raise Unusable("image_too_large", f"{size} is over {MAX_PIXELS:,} pixels")
+    if settings.jpeg_only and image.format not in ("JPEG", "MPO"):
+        raise Unusable("image_not_jpeg", f"{image.format}, and ingest.jpeg_only is set")
+    if min(image.size) < settings.min_side:
+        raise Unusable("image_too_small", f"{size} is under ingest.min_side, {settings.min_side}")
+
+
+def _as_shown(image: Image.Image) -> Image.Image:
+    turn = _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    profile = image.info.get("icc_profile")
+    if image.mode.startswith("I") or image.mode == "F":
+        image = _to_eight_bits(image)
+    grey = image.mode in ("1", "L", "LA")
+    if image.has_transparency_data:
+        image = image.convert("LA" if grey else "RGBA")  # resizing these weighs each colour by its opacity
+    elif image.mode not in ("L", "RGB", "CMYK"):
+        image = image.convert("L" if grey else "RGB")
+
+    image = image.resize((SIDE, SIDE), Image.Resampling.BICUBIC, reducing_gap=3)
+    if image.mode in ("LA", "RGBA"):
+        page = Image.new(image.mode[:-1], image.size, "white")
+        page.paste(image, mask=image)
+        image = page
+    to_srgb = _colour_transform(profile, image.mode) if isinstance(profile, bytes) else None
+    image = to_srgb.apply(image) if to_srgb else image.convert("RGB")
+    return image if turn is None else image.transpose(turn)
+
+
+def _to_eight_bits(image: Image.Image) -> Image.Image:
+    """Pillow's own conversion clips 16-bit and float greys instead of scaling them."""
+    levels = np.asarray(image)
+    white = 1 if image.mode == "F" else 65535
+    grey = Image.fromarray(
+        (np.nan_to_num(levels.astype(np.float32) * (255 / white)).clip(0, 255) + 0.5).astype(np.uint8)
+    )
+    if "transparency" in image.info:
+        grey.putalpha(Image.fromarray(levels != image.info["transparency"]))
+    return grey
+
+
+@functools.lru_cache(maxsize=32)
+def _colour_transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
+    try:
+        return ImageCms.buildTransform(
+            io.BytesIO(profile), ImageCms.createProfile("sRGB"), mode, "RGB", flags=ImageCms.Flags.NOCACHE
+        )
+    except ImageCms.PyCMSError:  # a browser ignores a broken profile too
+        return None

@@ -1,0 +1,119 @@
+"""Which column of a table means what, and a record as a `Row`."""
+
+import ast
+import math
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ttn_fast.corpus.sources.base import Dropped, ReadOptions
+from ttn_fast.errors import InputError
+
+CREDITS = ("image_url", "license", "artist")
+
+_NAMES = {
+    "text": ["text", "caption", "captions"],
+    "image": ["image", "images"],
+    "id": ["id"],
+    "title": ["title"],
+    "url": ["url"],
+    "image_url": ["image_url"],
+    "license": ["license", "licence"],
+    "artist": ["artist"],
+}
+
+
+@dataclass(frozen=True)
+class Row:
+    place: str  # "line 7"
+    text: str
+    images: list[tuple[str, bytes | None]]  # a path, or a name with the bytes
+    details: dict[str, str]  # id, title, url and the credits
+
+
+def normal(name: str) -> str:
+    return re.sub(r"[\s_-]+", "_", name.strip("\ufeff").strip().lower())
+
+
+class Columns:
+    """The meaning of a header. Letter case and spaces don't matter."""
+
+    def __init__(self, header: Sequence[str], options: ReadOptions) -> None:
+        self.header, self._options = header, options
+        asked = {"text": options.text_column, "image": options.image_column}
+        self.found: dict[str, str] = {}
+        self.repeated: list[str] = []
+        for role, usual in _NAMES.items():
+            for wanted in [name] if (name := asked.get(role)) else usual:
+                exact = [column for column in header if column == name]
+                if matches := exact or [column for column in header if normal(column) == normal(wanted)]:
+                    self.found[role] = matches[0]
+                    self.repeated += matches[1:]
+                    break
+
+    @property
+    def missing(self) -> list[str]:
+        return [role for role in (["text"] if self._options.text_only else ["text", "image"]) if role not in self.found]
+
+    def require(self, path: Path) -> None:
+        listed = ", ".join(repr(column[:40]) for column in self.header[:30]) or "none"
+        if self.repeated:
+            raise InputError(f"{path} has two columns named {self.repeated[0]!r}. Rename one of them.")
+        for role in self.missing:
+            names = [asked] if (asked := getattr(self._options, f"{role}_column")) else _NAMES[role]
+            raise InputError(
+                f"{path} has no {role} column named {' or '.join(map(repr, names))}. Its columns: {listed}. "
+                f"Name the right one with --{role}-column"
+                + (", or use --text-only for a corpus without pictures." if role == "image" else ".")
+            )
+
+    def row(self, record: Mapping[str, Any], place: str, path: Path) -> Row | Dropped:
+        values = {role: record.get(column) for role, column in self.found.items()}
+        try:
+            text, images = _text(values.pop("text", None)), list(_images(values.pop("image", None)))
+        except TypeError as error:
+            return malformed(path, place, str(error))
+        return Row(
+            place, text, images, {role: str(value).strip() for role, value in values.items() if not _empty(value)}
+        )
+
+
+def malformed(path: Path, place: str, detail: str) -> Dropped:
+    return Dropped("row", place, path.name, "malformed_row", detail)
+
+
+def _empty(value: Any) -> bool:
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, list):
+        return "\n".join(filter(None, map(_text, value)))
+    if isinstance(value, dict | bytes):
+        raise TypeError(f"its text is {type(value).__name__}, not a string or a list of strings")
+    return "" if _empty(value) else str(value).replace("\r\n", "\n").replace("\r", "\n").strip()
+
+
+def _images(value: Any) -> Iterable[tuple[str, bytes | None]]:
+    if isinstance(value, str) and re.fullmatch(r"\s*\[\s*(['\"].*['\"]\s*)?\]\s*", value, re.DOTALL):
+        value = _written_list(value)
+    if isinstance(value, list):
+        return [image for item in value for image in _images(item)]
+    if isinstance(value, dict) and {"bytes", "path"} & set(value):  # as Hugging Face datasets stores an image
+        content = value.get("bytes")
+        return [(str(value.get("path") or ""), content)] if isinstance(content, bytes) else _images(value.get("path"))
+    if isinstance(value, bytes):
+        return [("", value)]
+    if isinstance(value, str) or _empty(value):
+        return [(value.strip(), None)] if isinstance(value, str) and value.strip() else []
+    raise TypeError(f"its image is {type(value).__name__}, not a path, bytes or a list of them")
+
+
+def _written_list(cell: str) -> list[str]:
+    """A list in a CSV cell, as JSON or pandas writes it."""
+    try:
+        return ast.literal_eval(cell.strip().replace("\\/", "/"))
+    except (ValueError, SyntaxError, MemoryError, RecursionError):
+        raise TypeError(f"its list of images cannot be read: {cell[:80]}") from None

@@ -1,0 +1,125 @@
+"""A table's rows → articles, in the order of their first rows.
+
+An `id` or `title` identifies an article. Without one, the rows that name one image are its captions, and articles
+with the same whole text are then one. An article's rows may lie anywhere, so they wait on disk, in SQLite.
+"""
+
+import hashlib
+import itertools
+import json
+import os
+import re
+import sqlite3
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from ttn_fast.corpus.sources.base import Article, Dropped, Picture, Source
+from ttn_fast.corpus.sources.columns import CREDITS, Row
+from ttn_fast.files import storable
+
+_SCHEMA = """
+    PRAGMA journal_mode = OFF;
+    PRAGMA synchronous = OFF;
+    CREATE TABLE dropped (record TEXT);
+    CREATE TABLE blobs (key TEXT PRIMARY KEY, content BLOB);
+    CREATE TABLE texts (key TEXT PRIMARY KEY, text TEXT);
+    -- A part is one image of one row. Its owner is the article's name, or else the image that it is a caption of.
+    CREATE TABLE parts (number INTEGER PRIMARY KEY, owner TEXT, text_key TEXT, image_key TEXT, record TEXT);
+    CREATE INDEX parts_of_owner ON parts (owner, number);
+    CREATE TABLE owners (first INTEGER PRIMARY KEY, owner TEXT UNIQUE, article INTEGER);
+    CREATE TABLE whole_texts (key TEXT PRIMARY KEY, article INTEGER);
+"""
+_PARTS_BY_ARTICLE = """
+    SELECT article, text_key, image_key, record FROM owners CROSS JOIN parts USING (owner) ORDER BY article, first, number
+"""
+
+
+@contextmanager
+def grouped(rows: Iterable[Row | Dropped], table: Path, scratch: Path) -> Iterator[Source]:
+    with TemporaryDirectory(dir=scratch) as folder, closing(sqlite3.connect(Path(folder, "rows"))) as database:
+        database.executescript(_SCHEMA)
+        for row in rows:
+            if isinstance(row, Dropped):
+                database.execute("INSERT INTO dropped VALUES (?)", [json.dumps(vars(row))])
+            else:
+                _add(database, row, table)
+        _number_articles(database)
+        yield partial(_articles, database, table)
+
+
+def _add(database: sqlite3.Connection, row: Row, table: Path) -> None:
+    text = storable(row.text)
+    text_key = _key(text.encode()) if text else ""
+    database.execute("INSERT OR IGNORE INTO texts VALUES (?, ?)", [text_key, text])
+    identity = next((f"named {role} {row.details[role]}" for role in ("id", "title") if row.details.get(role)), None)
+    for place, (name, content) in enumerate(row.images or [("", None)], 1):
+        if content is not None:
+            name, image_key = name or f"{table.name}, {row.place}, image {place}", f"bytes {_key(content)}"
+            database.execute("INSERT OR IGNORE INTO blobs VALUES (?, ?)", [image_key, content])
+        else:
+            image_key = name and storable(f"path {_locate(name, table) or name}")
+        owner = storable(identity or image_key or row.place)
+        part = database.execute(
+            "INSERT INTO parts VALUES (NULL, ?, ?, ?, ?)",
+            [owner, text_key, image_key, json.dumps([name, row.place, row.details])],
+        )
+        database.execute("INSERT OR IGNORE INTO owners VALUES (?, ?, ?)", [part.lastrowid, owner, part.lastrowid])
+
+
+def _number_articles(database: sqlite3.Connection) -> None:
+    """Each owner starts as an article of its own. Give those without a name that share a whole text the first's number."""
+    parts = database.execute(
+        "SELECT first, text_key FROM owners CROSS JOIN parts USING (owner) WHERE owner NOT LIKE 'named %' ORDER BY first, number"
+    )
+    for first, own_parts in itertools.groupby(parts, lambda part: part[0]):
+        if whole_text := " ".join(dict.fromkeys(key for _, key in own_parts if key)):
+            key = _key(whole_text.encode())
+            database.execute("INSERT OR IGNORE INTO whole_texts VALUES (?, ?)", [key, first])
+            database.execute(
+                "UPDATE owners SET article = (SELECT article FROM whole_texts WHERE key = ?) WHERE first = ?",
+                [key, first],
+            )
+    database.execute("CREATE INDEX owners_of_article ON owners (article, first)")
+
+
+def _articles(database: sqlite3.Connection, table: Path) -> Iterator[Article | Dropped]:
+    def fetch(query: str, key: str) -> Any:
+        return database.execute(query, [key]).fetchone()[0]
+
+    for (record,) in database.execute("SELECT record FROM dropped"):
+        yield Dropped(**json.loads(record))
+    for _, parts in itertools.groupby(database.execute(_PARTS_BY_ARTICLE), lambda part: part[0]):
+        texts: dict[str, str] = {}
+        pictures: dict[str, Picture] = {}
+        about: dict[str, str] = {}
+        for _, text_key, image_key, record in parts:
+            name, place, details = json.loads(record)
+            about = {"place": place} | {role: value for role, value in details.items() if value} | about
+            if text_key and text_key not in texts:
+                texts[text_key] = fetch("SELECT text FROM texts WHERE key = ?", text_key)
+            if image_key and image_key not in pictures:
+                stored = image_key.startswith("bytes ")
+                content = (
+                    fetch("SELECT content FROM blobs WHERE key = ?", image_key) if stored else _locate(name, table)
+                )
+                pictures[image_key] = Picture(name, content, {role: details.get(role, "") for role in CREDITS})
+        name = about.get("title") or about.get("id") or next((p.name for p in pictures.values()), about["place"])
+        yield Article(name, table.name, "\n".join(texts.values()), list(pictures.values()), about.get("url", ""))
+
+
+def _locate(name: str, table: Path) -> Path | None:
+    """Where a cell's image is, or None for a URL. A backslash separates folders, unless a file really has one."""
+    if re.match(r"(?i)(https?|ftp|s3|gs)://", name):
+        return None
+    path = table.parent / name
+    if "\\" in name and not os.path.exists(path):  # noqa: PTH110  (this one never raises)
+        path = table.parent / name.replace("\\", "/")
+    return path.absolute()
+
+
+def _key(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:32]

@@ -1,0 +1,25 @@
+"""Parquet. Only the columns with a meaning are read."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from ttn_fast.corpus.sources.base import Dropped, ReadOptions
+from ttn_fast.corpus.sources.columns import Columns, Row
+from ttn_fast.errors import InputError
+
+_BATCH_ROWS = 64  # few, because a row may hold a photograph
+
+
+def rows(path: Path, options: ReadOptions) -> Iterator[Row | Dropped]:
+    try:
+        with pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as table:
+            columns = Columns(table.schema_arrow.names, options)
+            columns.require(path)
+            batches = table.iter_batches(_BATCH_ROWS, columns=sorted(set(columns.found.values())))
+            for number, record in enumerate((record for batch in batches for record in batch.to_pylist()), 1):
+                yield columns.row(record, f"row {number}", path)
+    except (pa.ArrowException, OSError) as error:
+        raise InputError(f"{path} is damaged, or not Parquet: {error} Copy or export it again.") from None
