@@ -1,0 +1,1 @@
+"""CORPUS → TARGETS: clean the words, fit the topic model, and store each article's topics."""

@@ -1,0 +1,25 @@
+"""TARGETS on disk: every article's topics, memory-mapped, and the text model that gave them."""
+
+from functools import cached_property
+
+import numpy as np
+
+from ttn_fast.artefact import Artefact
+from ttn_fast.corpus.store import Corpus
+from ttn_fast.files import PathLike
+
+TARGETS, HAS_WORDS = "targets.npy", "has_words.npy"
+
+
+class Targets:
+    def __init__(self, path: PathLike) -> None:
+        self.artefact = Artefact.open(path, "targets")
+        self.rows: np.ndarray = np.load(self.artefact.path / TARGETS, mmap_mode="r")
+        self.has_words: np.ndarray = np.load(self.artefact.path / HAS_WORDS)
+
+    @cached_property
+    def corpus(self) -> Corpus:
+        return Corpus(self.artefact.input("corpus")).require_images()
+
+    def of_images(self, images: np.ndarray) -> np.ndarray:
+        return np.asarray(self.rows[self.corpus.article_of_image[images]])
