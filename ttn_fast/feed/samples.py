@@ -1,0 +1,83 @@
+"""The sample stream. Order, crop and flip are a pure function of (seed, step), so there is no loader state to save.
+
+The randomness is a hash of our own, because NumPy does not promise the same numbers from one version to the next.
+"""
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from ttn_fast.model.settings import ModelSettings
+from ttn_fast.topics.targets import Targets
+
+_MOST_HELD_OUT = 1000
+_SPLIT, _ORDER, _CROP, _MIXUP = range(4)
+
+
+class Samples(NamedTuple):
+    ids: np.ndarray  # rows in the corpus
+    crops: np.ndarray  # [n, 3]: top, left, flipped
+
+
+class SampleStream:
+    """Epochs follow one another without a gap, so every batch is full, however few the images."""
+
+    def __init__(self, images: np.ndarray, batch_size: int, model: ModelSettings, seed: int) -> None:
+        self._images, self._batch_size, self._seed = images, batch_size, seed
+        self._offsets = model.image_size - model.crop_size + 1
+        self._epoch, self._order = -1, images
+
+    def at(self, step: int) -> Samples:
+        positions = step * self._batch_size + np.arange(self._batch_size)
+        epochs, places = np.divmod(positions, len(self._images))
+        ids = np.concatenate([self._shuffled(epoch)[places[epochs == epoch]] for epoch in np.unique(epochs)])
+        draws = _hash(self._seed, _CROP, positions[:, None], np.arange(3))
+        return Samples(ids, (draws % np.array([self._offsets, self._offsets, 2], np.uint64)).astype(np.int64))
+
+    def starting_at(self, step: int) -> Iterator[Samples]:
+        return map(self.at, itertools.count(step))
+
+    def _shuffled(self, epoch: int) -> np.ndarray:
+        if epoch != self._epoch:
+            self._epoch, self._order = epoch, self._images[np.argsort(_hash(self._seed, _ORDER, epoch, self._images))]
+        return self._order
+
+
+def centre_crops(count: int, model: ModelSettings) -> np.ndarray:
+    offset = (model.image_size - model.crop_size) // 2
+    return np.tile(np.array([offset, offset, 0], np.int64), (count, 1))
+
+
+def in_order(images: np.ndarray, batch_size: int, model: ModelSettings) -> Iterator[Samples]:
+    """Each image once, with its centre crop."""
+    for start in range(0, len(images), batch_size):
+        ids = images[start : start + batch_size]
+        yield Samples(ids, centre_crops(len(ids), model))
+
+
+def split(targets: Targets, held_out_share: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """The images to train on, and those of the held-out articles. An article with no known word is in neither."""
+    articles = np.flatnonzero(targets.has_words)
+    count = min(int(np.ceil(held_out_share * len(articles))), _MOST_HELD_OUT, len(articles) - 1)
+    held_out = np.zeros_like(targets.has_words)
+    held_out[articles[np.argsort(_hash(seed, _SPLIT, articles))[:count]]] = True
+    owners = targets.corpus.article_of_image
+    return np.flatnonzero((targets.has_words & ~held_out)[owners]), np.flatnonzero(held_out[owners])
+
+
+def mixup_share(seed: int, step: int) -> float:
+    """How much of its neighbour a step blends into each sample: up to a half, and mostly little."""
+    return 0.5 * (int(_hash(seed, _MIXUP, step)[0]) / 2**64) ** 2
+
+
+def _hash(*keys: int | np.ndarray) -> np.ndarray:
+    """SplitMix64's finaliser over the keys in turn. It is one-to-one in the last key, so a sort has no ties."""
+    x = np.zeros(1, np.uint64)
+    for key in keys:
+        x = x + np.asarray(key).astype(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
+        x = (x ^ (x >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
+        x = (x ^ (x >> 27)) * np.uint64(0x94D049BB133111EB)
+        x = x ^ (x >> 31)
+    return x

@@ -1,0 +1,23 @@
+"""The MODEL on disk: the network's weights and the text model. Alone, it embeds both an image and a text."""
+
+from pathlib import Path
+
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from ttn_fast.artefact import Artefact
+from ttn_fast.model.caffenet import CaffeNet
+from ttn_fast.model.settings import ModelSettings
+
+WEIGHTS = "model.safetensors"
+
+
+def save_weights(weights: dict[str, Tensor], folder: Path) -> None:
+    save_file({name: tensor.cpu().contiguous() for name, tensor in weights.items()}, folder / WEIGHTS)
+
+
+def load_network(model: Artefact) -> CaffeNet:
+    weights = load_file(model.path / WEIGHTS)
+    network = CaffeNet(ModelSettings().changed(model.settings), len(weights["fc8.bias"]), model.settings["seed"])
+    network.load_state_dict(weights)
+    return network.eval()

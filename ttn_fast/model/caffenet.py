@@ -1,0 +1,105 @@
+"""CaffeNet on the fused operators. Its parameters have Caffe's names and shapes.
+
+The network computes in the type of its weights. Mixed precision lowers those; biases, norms and fc8 stay in float32.
+"""
+
+from collections.abc import Iterator
+from typing import Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ttn_fast.kernels.bias_relu_pool_lrn import Pool, bias_relu_pool_lrn
+from ttn_fast.kernels.crop_flip_normalise import CELL, PACKED_CHANNELS, pack
+from ttn_fast.kernels.dropout import dropout
+from ttn_fast.model.settings import ModelSettings, check_layer
+
+_POOL = Pool(window=3, stride=2)
+
+
+class CaffeNet(nn.Module):
+    """Takes `[n, 3, h, w]` BGR images on a 0–255 scale less the mean, or those packed, and gives topic logits."""
+
+    step: Tensor
+
+    def __init__(self, settings: ModelSettings, topics: int, seed: int = 0) -> None:
+        super().__init__()
+        self.settings, self.seed = settings, seed
+        self.has_batch_norm = settings.backbone == "caffenet-bn"
+        c1, c2, c3, c4, c5 = settings.channels
+        groups, bias = (1, False) if self.has_batch_norm else (2, True)
+        pool5_side = _POOL.output_size(_POOL.output_size(_POOL.output_size((settings.crop_size - 11) // CELL + 1)))
+
+        self.conv1 = nn.Conv2d(3, c1, 11, stride=CELL)
+        self.conv2 = nn.Conv2d(c1, c2, 5, padding=2, groups=groups)
+        self.conv3 = nn.Conv2d(c2, c3, 3, padding=1, bias=bias)
+        self.conv4 = nn.Conv2d(c3, c4, 3, padding=1, groups=groups, bias=bias)
+        self.conv5 = nn.Conv2d(c4, c5, 3, padding=1, groups=groups, bias=bias)
+        self.fc6 = nn.Linear(c5 if self.has_batch_norm else c5 * pool5_side**2, settings.hidden)
+        self.fc7 = nn.Linear(settings.hidden, settings.hidden)
+        self.fc8 = nn.Linear(settings.hidden, topics)
+        self.norms = nn.ModuleList(map(nn.BatchNorm2d, settings.channels if self.has_batch_norm else ()))
+        # Dropout's clock. It advances by itself, so the network also trains in a user's own loop.
+        self.register_buffer("step", torch.tensor(0), persistent=False)
+        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def forward(self, images: Tensor) -> Tensor:
+        *_, (_, logits) = self._layers(images)
+        return logits
+
+    def features(self, images: Tensor, layer: str) -> Tensor:
+        """`[n, d]` float32 activations, after ReLU. `prob` is the sigmoids, scaled to sum to 1."""
+        values = next(values for name, values in self._layers(images) if name == check_layer(layer)).flatten(1).float()
+        return F.logsigmoid(values).softmax(1) if layer == "prob" else values
+
+    def compute_in(self, dtype: torch.dtype) -> Self:
+        for parameter in self.parameters():
+            if parameter.ndim > 1 and parameter is not self.fc8.weight:
+                parameter.data = parameter.data.to(dtype)
+        return self
+
+    def _layers(self, images: Tensor) -> Iterator[tuple[str, Tensor]]:
+        x = self._conv1(images)
+        x = self._batch_norm_trunk(x) if self.has_batch_norm else self._caffe_trunk(x)
+        yield "pool5", x
+        x = x.mean((2, 3)) if self.has_batch_norm else x.flatten(1)
+        for name, layer, stream in (("fc6", self.fc6, 0), ("fc7", self.fc7, 1)):
+            x = bias_relu_pool_lrn(F.linear(x, layer.weight)[:, :, None, None], layer.bias).flatten(1)
+            yield name, x
+            if self.training:
+                x = dropout(x, self.settings.dropout, 2 * self.seed + stream, self.step)
+        if self.training:
+            self.step += 1
+        yield "prob", self.fc8(x.to(self.fc8.weight.dtype))
+
+    def _conv1(self, images: Tensor) -> Tensor:
+        if images.shape[1] != PACKED_CHANNELS:
+            # Leave out the last pixels that no 11×11 window reaches, or padding would add a window.
+            height, width = (side - (side - 11) % CELL for side in images.shape[2:])
+            images = pack(images[:, :, :height, :width])
+        return F.conv2d(images.to(self.conv1.weight.dtype), pack(self.conv1.weight))
+
+    def _caffe_trunk(self, x: Tensor) -> Tensor:
+        x = bias_relu_pool_lrn(x, _bias(self.conv1), _POOL, lrn=True)
+        x = bias_relu_pool_lrn(_convolve(x, self.conv2), _bias(self.conv2), _POOL, lrn=True)
+        x = bias_relu_pool_lrn(_convolve(x, self.conv3), _bias(self.conv3))
+        x = bias_relu_pool_lrn(_convolve(x, self.conv4), _bias(self.conv4))
+        return bias_relu_pool_lrn(_convolve(x, self.conv5), _bias(self.conv5), _POOL)
+
+    def _batch_norm_trunk(self, x: Tensor) -> Tensor:
+        x = self.norms[0](bias_relu_pool_lrn(x, _bias(self.conv1), _POOL))
+        x = self.norms[1](bias_relu_pool_lrn(_convolve(x, self.conv2), _bias(self.conv2), _POOL))
+        for conv, norm in zip((self.conv3, self.conv4, self.conv5), self.norms[2:], strict=True):
+            x = norm(conv(x)).relu_()
+        return F.max_pool2d(x, *_POOL, ceil_mode=True)
+
+
+def _convolve(x: Tensor, conv: nn.Conv2d) -> Tensor:
+    """Without the bias, which the next operator adds."""
+    return F.conv2d(x, conv.weight, None, conv.stride, conv.padding, groups=conv.groups)
+
+
+def _bias(conv: nn.Conv2d) -> Tensor:
+    assert conv.bias is not None
+    return conv.bias

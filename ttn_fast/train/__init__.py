@@ -1,0 +1,1 @@
+"""TARGETS → MODEL: teach the network to predict an article's topics from its pictures."""

@@ -1,0 +1,51 @@
+"""Checkpoints: one safetensors file each, which counts only once it has been renamed into place."""
+
+from pathlib import Path
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from ttn_fast.artefact import FORMAT
+from ttn_fast.errors import TrainingError
+from ttn_fast.files import atomic
+from ttn_fast.progress import say
+
+_KEPT = 2
+
+
+class Checkpoints:
+    def __init__(self, model_folder: Path) -> None:
+        self._folder = model_folder / "checkpoints"
+
+    def save(self, step: int, state: dict[str, Tensor]) -> None:
+        self._folder.mkdir(exist_ok=True)
+        path = self._folder / f"step-{step:09}.safetensors"
+        try:
+            with atomic(path) as temporary:
+                save_file(
+                    {name: tensor.cpu().contiguous() for name, tensor in state.items()},
+                    temporary,
+                    {"format": str(FORMAT)},
+                )
+        except (OSError, SafetensorError) as error:
+            raise TrainingError(
+                f"Cannot write {path}: {error}. The same command resumes from the one before."
+            ) from None
+        self.keep_newest(_KEPT)
+
+    def newest(self) -> dict[str, Tensor] | None:
+        for path in reversed(self._paths()):
+            try:
+                return load_file(path)
+            except SafetensorError as error:
+                say(f"{path} is damaged ({error}), so it is set aside.")
+                path.rename(path.with_suffix(".damaged"))
+        return None
+
+    def keep_newest(self, count: int) -> None:
+        for path in self._paths()[::-1][count:]:
+            path.unlink()
+
+    def _paths(self) -> list[Path]:
+        return sorted(self._folder.glob("step-*.safetensors"))

@@ -1,0 +1,103 @@
+"""The optimisers own the float32 weights. The network holds copies in the type that it computes in.
+
+Each update writes its copy as it goes, so no step casts a weight, and gradients arrive in the lower precision.
+"""
+
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor
+from torch.optim.adamw import adamw
+
+from ttn_fast.kernels.sgd_update import sgd_update
+from ttn_fast.model.caffenet import CaffeNet
+from ttn_fast.train.settings import TrainSettings
+
+
+class Optimiser(ABC):
+    def __init__(self, network: CaffeNet, settings: TrainSettings, dtype: torch.dtype) -> None:
+        self.settings = settings
+        self.weights = {name: parameter.data for name, parameter in network.named_parameters()}
+        lowered = network.compute_in(dtype).named_parameters()
+        self.copies = {name: parameter.data for name, parameter in lowered if parameter.dtype != torch.float32}
+        self.state = {f"{name}/velocity": torch.zeros_like(weight) for name, weight in self.weights.items()}
+
+    @abstractmethod
+    def update(self, gradients: dict[str, Tensor], rate: Tensor) -> None: ...
+
+
+class CaffeSgd(Optimiser):
+    def update(self, gradients: dict[str, Tensor], rate: Tensor) -> None:
+        for name, weight in self.weights.items():
+            own_rate, decay = (rate, self.settings.weight_decay) if weight.ndim > 1 else (2 * rate, 0.0)
+            velocity, momentum = self.state[f"{name}/velocity"], float(self.settings.momentum)
+            sgd_update(weight, velocity, gradients[name], self.copies.get(name), own_rate, momentum, float(decay))
+
+
+class Muon(Optimiser):
+    """Muon (Jordan et al. 2024) moves each hidden layer along its momentum, orthogonalised. AdamW takes the rest.
+
+    torch.optim.Muon takes no convolution, and always works in bf16, which most laptops only emulate.
+    """
+
+    _ADAM_SHARE_OF_RATE = 0.1
+
+    def __init__(self, network: CaffeNet, settings: TrainSettings, dtype: torch.dtype) -> None:
+        super().__init__(network, settings, dtype)
+        self._dtype = torch.bfloat16 if dtype == torch.bfloat16 else torch.float32
+        self._hidden = [name for name, weight in self.weights.items() if weight.ndim > 1 and name != "fc8.weight"]
+        self._rest = [name for name in self.weights if name not in self._hidden]
+        for name in self._rest:
+            self.state[f"{name}/square"] = torch.zeros_like(self.weights[name])
+            self.state[f"{name}/count"] = self.weights[name].new_zeros(())
+
+    def update(self, gradients: dict[str, Tensor], rate: Tensor) -> None:
+        momentum = self.settings.momentum
+        for name in self._hidden:
+            weight, gradient, velocity = map(
+                _as_matrix, (self.weights[name], gradients[name].float(), self.state[f"{name}/velocity"])
+            )
+            velocity.lerp_(gradient, 1 - momentum)
+            direction = _orthogonalised(gradient.lerp(velocity, momentum), self._dtype)
+            weight.mul_(1 - rate * self.settings.weight_decay).addcmul_(direction, rate, value=-1)
+            if name in self.copies:
+                self.copies[name].copy_(self.weights[name])
+
+        velocities, squares, counts = (
+            [self.state[f"{name}/{part}"] for name in self._rest] for part in ("velocity", "square", "count")
+        )
+        adamw(
+            [self.weights[name] for name in self._rest],
+            [gradients[name] for name in self._rest],
+            velocities,
+            squares,
+            [],
+            counts,
+            fused=True,
+            amsgrad=False,
+            beta1=momentum,
+            beta2=0.999,
+            lr=rate * self._ADAM_SHARE_OF_RATE,
+            weight_decay=0,
+            eps=1e-8,
+            maximize=False,
+        )
+
+
+OPTIMISERS: dict[str, type[Optimiser]] = {"sgd": CaffeSgd, "muon": Muon}
+
+
+def _as_matrix(weight: Tensor) -> Tensor:
+    """One row per output. For a channels-last filter this is a view."""
+    return weight.permute(0, 2, 3, 1).flatten(1) if weight.ndim == 4 else weight
+
+
+def _orthogonalised(matrix: Tensor, dtype: torch.dtype) -> Tensor:
+    """Three Newton–Schulz steps, which bring the larger singular values near 1."""
+    tall = matrix.shape[0] > matrix.shape[1]
+    x = (matrix / (matrix.norm() + 1e-7)).to(dtype)
+    x = x.T if tall else x
+    for _ in range(3):
+        gram = x @ x.T
+        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.7750, alpha=2.0315), x, beta=3.4445)
+    return x.T if tall else x

@@ -1,0 +1,47 @@
+"""Whether a MODEL folder's run may go on. Its plan is stored before the first step, long before its manifest."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ttn_fast.artefact import FORMAT
+from ttn_fast.files import write_json
+from ttn_fast.output import Output, Plan
+
+FREE_TO_CHANGE = {"feed.loader", "train.log_every", "train.checkpoint_every"}
+
+_RUN = "run.json"
+
+
+def started_recipe(folder: Path) -> str | None:
+    return _stored(folder).get("recipe")
+
+
+def continues(output: Output, plan: Plan) -> bool:
+    """True if the checkpoints there lead on to `plan`. Replacing another run needs `overwrite`."""
+    stored = _stored(output.path)
+    if stored:
+        earlier = Plan(stored["settings"], stored["inputs"])
+    elif output.previous:
+        earlier = Plan.of(output.previous)
+    else:
+        return False
+    steps = plan.settings["train.steps"]
+    if stored and earlier.settings["train.schedule"] == "step" and earlier.settings["train.steps"] < steps:
+        earlier = replace(earlier, settings=earlier.settings | {"train.steps": steps})
+    if problems := plan.differences(earlier):
+        output.refuse_unless_overwriting(problems)
+    return bool(stored) and not problems
+
+
+def record(folder: Path, plan: Plan, recipe: str) -> None:
+    write_json(folder / _RUN, {"format": FORMAT, "recipe": recipe, "settings": plan.settings, "inputs": plan.inputs})
+
+
+def _stored(folder: Path) -> dict[str, Any]:
+    try:
+        stored = json.loads((folder / _RUN).read_bytes())
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return {}
+    return stored if isinstance(stored, dict) and {"settings", "inputs"} <= set(stored) else {}
