@@ -134,7 +134,13 @@ def _prepare(rows: np.ndarray, reverse: bool) -> tuple[np.ndarray, np.ndarray]:
 
 @kernel
 def _scan(
-    weights: np.ndarray, tiles: np.ndarray, offsets: np.ndarray, start: int, stop: int, scores: np.ndarray, found: np.ndarray
+    weights: np.ndarray,
+    tiles: np.ndarray,
+    offsets: np.ndarray,
+    start: int,
+    stop: int,
+    scores: np.ndarray,
+    found: np.ndarray,
 ) -> None:
     """Keep the lowest `offsets[row] + weights[query] · row` of rows start…stop in each query's heap."""
     queries, topics = weights.shape

@@ -40,7 +40,9 @@ def reference(
 
 def _same_layout(a: Tensor, b: Tensor) -> bool:
     layouts = (torch.contiguous_format, torch.channels_last)
-    return a.shape == b.shape and any(a.is_contiguous(memory_format=m) and b.is_contiguous(memory_format=m) for m in layouts)
+    return a.shape == b.shape and any(
+        a.is_contiguous(memory_format=m) and b.is_contiguous(memory_format=m) for m in layouts
+    )
 
 
 @parallel_kernel

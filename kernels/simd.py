@@ -53,7 +53,9 @@ def _lanewise(emit: Callable[..., Any], returns: _Vector, operand: _Vector, *arg
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         vectors = [
-            value if isinstance(kind, _Vector) else _broadcast(builder, context.cast(builder, value, kind, operand.lane))
+            value
+            if isinstance(kind, _Vector)
+            else _broadcast(builder, context.cast(builder, value, kind, operand.lane))
             for value, kind in zip(values, signature.args, strict=True)
         ]
         return emit(builder, *vectors)
@@ -65,7 +67,10 @@ def _lanewise(emit: Callable[..., Any], returns: _Vector, operand: _Vector, *arg
 
 
 def _access(context: Any, builder: Any, signature: Any, values: Any) -> tuple[Any, Any, Any, str]:
-    array, at, count = (signature.args[0], *(context.cast(builder, values[i], signature.args[i], types.intp) for i in (1, 2)))
+    array, at, count = (
+        signature.args[0],
+        *(context.cast(builder, values[i], signature.args[i], types.intp) for i in (1, 2)),
+    )
     vector = ir.VectorType(context.get_data_type(array.dtype), LANES)
     data = context.make_array(array)(context, builder, values[0]).data
     address = builder.bitcast(builder.gep(data, [at]), vector.as_pointer())
@@ -153,7 +158,9 @@ for _symbol, _sign in [(operator.lt, "<"), (operator.gt, ">"), (operator.eq, "==
     _overload_operator(
         _symbol,
         # As in Python, only != is true of a NaN.
-        lambda builder, a, b, sign=_sign: (builder.fcmp_unordered if sign == "!=" else builder.fcmp_ordered)(sign, a, b),
+        lambda builder, a, b, sign=_sign: (builder.fcmp_unordered if sign == "!=" else builder.fcmp_ordered)(
+            sign, a, b
+        ),
         lambda builder, a, b, sign=_sign: builder.icmp_unsigned(sign, a, b),
         compares=True,
     )

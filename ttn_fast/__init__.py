@@ -1,0 +1,57 @@
+"""High-throughput TextTopicNet. The names in `__all__` are the public API; each is imported on first use."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ttn_fast.demonstration import demo as demo
+    from ttn_fast.diagnosis import doctor as doctor
+    from ttn_fast.embed.build import build_index as build_index
+    from ttn_fast.embed.model import load as load
+    from ttn_fast.errors import InputError as InputError
+    from ttn_fast.errors import TrainingError as TrainingError
+    from ttn_fast.evaluate.pairs import evaluate_pairs as evaluate_pairs
+    from ttn_fast.kernels.kl_topk import KLIndex as KLIndex
+    from ttn_fast.kernels.kl_topk import kl_topk as kl_topk
+    from ttn_fast.kernels.sigmoid_cross_entropy import sigmoid_cross_entropy as sigmoid_cross_entropy
+    from ttn_fast.pipeline import batches as batches
+    from ttn_fast.pipeline import fit_topics as fit_topics
+    from ttn_fast.pipeline import ingest as ingest
+    from ttn_fast.pipeline import run as run
+    from ttn_fast.pipeline import train_model as train_model
+    from ttn_fast.retrieve.annotate import annotate as annotate
+    from ttn_fast.retrieve.search import search as search
+    from ttn_fast.threads import set_threads as set_threads
+
+_MODULES = {
+    "InputError": "errors",
+    "KLIndex": "kernels.kl_topk",
+    "TrainingError": "errors",
+    "annotate": "retrieve.annotate",
+    "batches": "pipeline",
+    "build_index": "embed.build",
+    "demo": "demonstration",
+    "doctor": "diagnosis",
+    "evaluate_pairs": "evaluate.pairs",
+    "fit_topics": "pipeline",
+    "ingest": "pipeline",
+    "kl_topk": "kernels.kl_topk",
+    "load": "embed.model",
+    "run": "pipeline",
+    "search": "retrieve.search",
+    "set_threads": "threads",
+    "sigmoid_cross_entropy": "kernels.sigmoid_cross_entropy",
+    "train_model": "pipeline",
+}
+
+__all__ = list(_MODULES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'ttn_fast' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"ttn_fast.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

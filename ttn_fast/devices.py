@@ -39,8 +39,10 @@ def describe_device(device: torch.device) -> str:
 
 def choose_precision(name: str, device: torch.device) -> tuple[str, str]:
     """The precision to compute in, and the reason for it."""
-    if name != "auto":
+    if name in DTYPES:
         return name, "as asked"
+    if name != "auto":
+        raise InputError(f"The precision must be auto, {', '.join(DTYPES)}, not {name!r}.")
     if device.type == "cuda":
         native = torch.cuda.get_device_capability(device) >= (8, 0)
         return ("bf16", "the GPU has bf16 tensor cores") if native else ("fp16", "the GPU predates bf16")

@@ -78,7 +78,7 @@ class Output:
             inputs[name]["path"] = Path(os.path.relpath(path.resolve(), self.path.resolve())).as_posix()
         manifest: dict[str, Any] = {
             "kind": self.kind,
-            "fingerprint": digest(list(map_ahead(_sync_and_hash, staged))),
+            "fingerprint": digest([plan.settings, *map_ahead(_sync_and_hash, staged)]),
             "settings": plan.settings,
             "inputs": inputs,
             "summary": summary,

@@ -48,7 +48,9 @@ def test_any_size_with_tied_maxima(channels, height, width, window, stride, padd
     )
 
 
-@pytest.mark.parametrize(("size", "padding", "expected"), [(55, 0, 27), (13, 0, 6), (6, 0, 3), (150, 1, 76), (75, 1, 38)])
+@pytest.mark.parametrize(
+    ("size", "padding", "expected"), [(55, 0, 27), (13, 0, 6), (6, 0, 3), (150, 1, 76), (75, 1, 38)]
+)
 def test_caffe_rounds_up(size, padding, expected):
     assert Pool(padding=padding).output_size(size) == expected
 
@@ -56,7 +58,9 @@ def test_caffe_rounds_up(size, padding, expected):
 def test_nan_spreads_as_in_pytorch(dtype):
     x, bias = torch.randn(1, 20, 7, 7).to(dtype), torch.zeros(20)
     x[0, 15, 2, 2] = math.nan
-    assert torch.equal(bias_relu_pool_lrn(x, bias, Pool(), True).isnan(), textbook(x.float(), bias, Pool(), True).isnan())
+    assert torch.equal(
+        bias_relu_pool_lrn(x, bias, Pool(), True).isnan(), textbook(x.float(), bias, Pool(), True).isnan()
+    )
 
 
 def test_large_fp16_activations_stay_finite():

@@ -5,7 +5,9 @@ from error_rule import assert_error_rule
 from ttn_fast.kernels.crop_flip_normalise import crop_flip_normalise, pack, reference, unpack
 
 
-@pytest.mark.parametrize(("count", "height", "width", "size"), [(3, 256, 256, 227), (70, 20, 31, 16), (4, 9, 9, 9), (4, 7, 6, 2)])
+@pytest.mark.parametrize(
+    ("count", "height", "width", "size"), [(3, 256, 256, 227), (70, 20, 31, 16), (4, 9, 9, 9), (4, 7, 6, 2)]
+)
 def test_error_rule(count, height, width, size, dtype):
     pixels = torch.randint(256, (count, height, width, 3), dtype=torch.uint8)
     limits = (height - size + 1, width - size + 1, 2)

@@ -18,7 +18,9 @@ def distributions(count, topics, seed, sparsity=0.3):
 
 
 @both_directions
-@pytest.mark.parametrize(("queries", "rows", "topics", "k"), [(1, 1, 3, 1), (7, 33, 5, 33), (3, 70_001, 40, 10), (66, 999, 301, 50)])
+@pytest.mark.parametrize(
+    ("queries", "rows", "topics", "k"), [(1, 1, 3, 1), (7, 33, 5, 33), (3, 70_001, 40, 10), (66, 999, 301, 50)]
+)
 def test_error_rule(queries, rows, topics, k, reverse):
     q, database = (torch.from_numpy(distributions(n, topics, seed)) for seed, n in enumerate([queries, rows]))
     distances, indices = kl_topk(q, database, k, reverse)
@@ -57,7 +59,13 @@ def test_nothing_to_search():
 
 @pytest.mark.parametrize(
     ("queries", "k", "cause"),
-    [([[math.nan, 1]], 1, "NaN"), ([[-1, 2]], 1, "negative"), ([[1, 0, 0]], 1, "3 columns"), ([1, 0], 1, "rows, topics"), ([[1, 0]], 0, "k must")],
+    [
+        ([[math.nan, 1]], 1, "NaN"),
+        ([[-1, 2]], 1, "negative"),
+        ([[1, 0, 0]], 1, "3 columns"),
+        ([1, 0], 1, "rows, topics"),
+        ([[1, 0]], 0, "k must"),
+    ],
 )
 def test_bad_input(queries, k, cause):
     with pytest.raises(InputError, match=cause):

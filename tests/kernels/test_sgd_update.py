@@ -19,7 +19,11 @@ def test_error_rule(shape, dtype):
         assert torch.equal(copy, w.to(narrow))
         return w, v, copy
 
-    runs = step(sgd_update, torch.float32, dtype), step(reference, torch.float32, dtype), step(reference, torch.float64, torch.float64)
+    runs = (
+        step(sgd_update, torch.float32, dtype),
+        step(reference, torch.float32, dtype),
+        step(reference, torch.float64, torch.float64),
+    )
     for results in zip(*runs, strict=True):
         assert_error_rule(*results)
 

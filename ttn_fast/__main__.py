@@ -1,0 +1,3 @@
+from ttn_fast.cli import main
+
+main()

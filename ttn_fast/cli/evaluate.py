@@ -1,0 +1,43 @@
+from collections.abc import Iterator
+from typing import Any
+
+import click
+
+import ttn_fast
+from ttn_fast.cli import shared
+
+
+@click.group("eval")
+def command() -> None:
+    """Measure how good a model is."""
+
+
+@command.command()
+@click.argument("model")
+@click.argument("data", nargs=-1, required=True)
+@click.option(
+    "--layer", type=click.Choice(["prob"]), multiple=True, expose_value=False, help="Texts meet images only in prob."
+)
+@shared.source
+@shared.device
+@shared.usual
+def pairs(as_json: bool, **arguments: Any) -> None:
+    """Rank each article's own image among all, and the reverse.
+
+    DATA is a SOURCE or a CORPUS that the model has not seen.
+    """
+    result = ttn_fast.evaluate_pairs(**arguments)
+    shared.show(result, as_json, lines(result))
+
+
+def lines(result: dict[str, Any]) -> Iterator[str]:
+    yield "               recall at 1    at 5   at 10   median rank"
+    for direction in ("text_to_image", "image_to_text"):
+        one, five, ten, median = result[direction].values()
+        yield f"{direction.replace('_', ' ')}  {one:10.1f}% {five:6.1f}% {ten:6.1f}% {median:13g}"
+    yield f"{result['articles']:,} articles and {result['images']:,} images."
+    if wordless := result["articles_without_known_words"]:
+        yield f"Ranked last, as they have no known word: {wordless:,} articles."
+    if result["dropped"]:
+        counts = ", ".join(f"{count:,} {reason}" for reason, count in result["dropped"].items())
+        yield f"Not scored: {counts}. `ttn ingest` on this data logs each one."

@@ -1,0 +1,25 @@
+from pathlib import Path
+from typing import Any
+
+import click
+
+import ttn_fast
+from ttn_fast.cli import shared
+
+
+@click.command("ingest")
+@click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
+@shared.output("CORPUS")
+@click.option("--text-only", is_flag=True, help="Keep no pictures: a corpus for `topics` alone.")
+@shared.source
+@shared.recipe
+@shared.usual
+def command(as_json: bool, **arguments: Any) -> None:
+    """Pack illustrated articles into a CORPUS.
+
+    A SOURCE is a JSONL, CSV, TSV or Parquet table, or a folder of image and text pairs.
+    """
+    from ttn_fast.corpus.ingest import describe
+
+    result = ttn_fast.ingest(**arguments)
+    shared.show(result, as_json, [describe(result, Path(arguments["out"]))])

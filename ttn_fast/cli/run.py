@@ -1,0 +1,31 @@
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import click
+
+import ttn_fast
+from ttn_fast.cli import embed, shared, topics, train
+
+
+@click.command("run")
+@click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
+@shared.output("DIR")
+@shared.source
+@shared.recipe
+@shared.device
+@shared.seed
+@shared.usual
+def command(as_json: bool, **arguments: Any) -> None:
+    """Ingest, fit topics, train and embed, skipping what is up to date."""
+    result = ttn_fast.run(**arguments)
+    shared.show(result, as_json, lines(result, Path(arguments["out"])))
+
+
+def lines(result: dict[str, Any], out: Path) -> Iterator[str]:
+    yield from topics.lines(result["topics"])
+    yield from train.lines(result["train"])
+    yield from embed.lines(result["embed"], out / "index")
+    example = " ".join(result["topics"]["topics"][0][:2])
+    yield f"Try: {shlex.join(['ttn', 'search', str(out / 'index'), '--text', example])}"

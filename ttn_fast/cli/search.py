@@ -1,0 +1,27 @@
+from collections.abc import Iterator
+from typing import Any
+
+import click
+
+import ttn_fast
+from ttn_fast.cli import shared
+
+
+@click.command("search")
+@click.argument("index")
+@click.option("--text", help="Words to search for.")
+@click.option("--image", metavar="FILE", help="A picture to search for.")
+@click.option("-k", default=10, help="Number of results.")
+@click.option("--find", type=click.Choice(["images", "articles"]), default="images", help="What to return.")
+@shared.device
+@shared.usual
+def command(as_json: bool, **arguments: Any) -> None:
+    """Find images or articles by a text or by an image."""
+    result = ttn_fast.search(**arguments)
+    shared.show(result, as_json, lines(result["results"]))
+
+
+def lines(results: list[dict[str, Any]]) -> Iterator[str]:
+    for hit in results:
+        about = hit.get("title", hit.get("url", ""))
+        yield f"{hit['distance']:7.4f}  {hit['name']}  {about if about != hit['name'] else ''}".rstrip()

@@ -1,0 +1,68 @@
+"""Options that several commands take, and printing."""
+
+import json
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import click
+
+from ttn_fast.config import parse_assignment
+from ttn_fast.progress import printable
+
+Decorator = Callable[[Any], Any]
+
+
+def _together(*options: Decorator) -> Decorator:
+    def apply(command: Any) -> Any:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return apply
+
+
+def _limit_threads(_context: click.Context, _option: click.Parameter, count: int | None) -> None:
+    from ttn_fast.threads import set_threads
+
+    set_threads(count)
+
+
+def output(what: str, default: str | None = None) -> Decorator:
+    given: dict[str, Any] = {"default": default} if default else {"required": True}
+    return _together(
+        click.option("--out", metavar=what, help="The folder to write.", **given),
+        click.option("--overwrite", is_flag=True, help="Replace a different result in --out."),
+    )
+
+
+recipe = _together(
+    click.option(
+        "--recipe", metavar="NAME|FILE.toml", help="paper, small, or a file. By default the corpus and device decide."
+    ),
+    click.option(
+        "--set",
+        "settings",
+        metavar="SECTION.KEY=VALUE",
+        multiple=True,
+        callback=lambda _context, _option, texts: dict(map(parse_assignment, texts)),
+        help="Change one setting. Repeatable.",
+    ),
+)
+source = _together(
+    click.option("--format", metavar="NAME", help="jsonl, csv, tsv, parquet or pairs. By default it is recognised."),
+    click.option("--text-column", metavar="NAME", help="If it is not `text` or `caption`."),
+    click.option("--image-column", metavar="NAME", help="If it is not `image` or `images`."),
+    click.option("--encoding", metavar="NAME", help="If the text is not UTF-8."),
+)
+device = click.option("--device", default="auto", help="auto, cpu, cuda or cuda:N.")
+seed = click.option("--seed", default=0, help="Decides every random choice.")
+usual = _together(
+    click.option(
+        "--threads", type=int, callback=_limit_threads, expose_value=False, help="Cores to use. By default, all."
+    ),
+    click.option("--json", "as_json", is_flag=True, help="Print one JSON object."),
+)
+
+
+def show(result: dict[str, Any], as_json: bool, lines: Iterable[str]) -> None:
+    click.echo(json.dumps(result) if as_json else printable("\n".join(lines)))

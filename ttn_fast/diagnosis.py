@@ -1,0 +1,124 @@
+"""`ttn doctor`: what is installed, what will be used, and whether it works."""
+
+import io
+import platform
+from collections.abc import Callable
+from functools import partial
+from importlib import metadata
+from typing import Any
+
+from ttn_fast.errors import InputError
+
+_PACKAGES = [
+    "ttn-fast",
+    "torch",
+    "numba",
+    "numpy",
+    "pillow",
+    "pyarrow",
+    "gensim",
+    "scikit-learn",
+    "simplemma",
+    "tensorboard",
+]
+
+
+def doctor(*, device: str = "auto") -> dict[str, Any]:
+    """Run each stage's code on a few numbers. A check that fails doesn't stop the others."""
+    checks: dict[str, Callable[[], str]] = {
+        "device": partial(_device, device),
+        "pictures": _pictures,
+        "topics": _topics,
+        "training": partial(_training, device),
+        "search": _search,
+    }
+    results = {name: _attempt(check) for name, check in checks.items()}
+    versions = {"python": platform.python_version()} | {name: _version(name) for name in _PACKAGES}
+    return {"ok": all(result["ok"] for result in results.values()), "versions": versions, "checks": results}
+
+
+def _version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _attempt(check: Callable[[], str]) -> dict[str, Any]:
+    try:
+        return {"ok": True, "detail": check()}
+    except InputError:
+        raise
+    except ImportError as error:
+        return {"ok": False, "detail": f"{error}. Install ttn-fast again, with its dependencies."}
+    except Exception as error:
+        return {"ok": False, "detail": f"{type(error).__name__}: {str(error).strip()}"}
+
+
+def _device(name: str) -> str:
+    from ttn_fast.devices import choose_device, choose_precision, describe_device
+
+    device = choose_device(name)
+    precision, why = choose_precision("auto", device)
+    operators = "Numba kernels" if device.type == "cpu" else "PyTorch reference operators"
+    return f"{device} ({describe_device(device)}), {precision} ({why}), {operators}, cpu loader"
+
+
+def _pictures() -> str:
+    import numpy as np
+    from PIL import Image, features
+
+    from ttn_fast.corpus.pictures import decode_packed, pack_picture
+
+    Image.new("RGB", (300, 200), (200, 90, 30)).save(png := io.BytesIO(), "PNG")
+    np.testing.assert_allclose(decode_packed(pack_picture(png.getvalue()), 128).mean((0, 1)), (200, 90, 30), atol=3)
+    turbo = features.version("libjpeg_turbo")
+    return (
+        f"a picture packs and decodes, with {f'libjpeg-turbo {turbo}' if turbo else 'plain libjpeg, which is slower'}"
+    )
+
+
+def _topics() -> str:
+    import numpy as np
+
+    from ttn_fast.topics.counting import count_corpus
+    from ttn_fast.topics.lda import fit_lda
+    from ttn_fast.topics.settings import TopicSettings
+
+    settings = TopicSettings(count=2, passes=3)
+    model = fit_lda(*count_corpus(["boats sail", "planets orbit"] * 4, 8, settings), settings, seed=0)
+    boat, sail, planet = model.embed_queries(["boat", "sail", "planet"]).argmax(axis=1)
+    np.testing.assert_equal([sail, 1 - planet], [boat, boat])
+    return "LDA tells two subjects apart"
+
+
+def _training(name: str) -> str:
+    import torch
+
+    from ttn_fast.devices import DTYPES, choose_device, choose_precision
+    from ttn_fast.model.settings import ModelSettings
+    from ttn_fast.model.start import new_network
+    from ttn_fast.train.learner import Learner
+    from ttn_fast.train.settings import TrainSettings
+
+    device, model = choose_device(name), ModelSettings(channels=(16,) * 5, hidden=32, dropout=0.1, crop_size=67)
+    images = 50 * torch.randn(4, 3, 67, 67, generator=torch.Generator().manual_seed(0)).to(device)
+    targets = torch.eye(8, device=device)[:4]
+    learner = Learner(
+        new_network(model, targets.mean(0), 0), TrainSettings(), device, DTYPES[choose_precision("auto", device)[0]]
+    )
+    first, *_, last = (learner.step(images, targets, rate=0.01).item() for _ in range(10))
+    if not last < 0.8 * first:
+        raise ArithmeticError(f"the loss went from {first:.2f} to {last:.2f}")
+    return f"a tiny CaffeNet's loss falls from {first:.2f} to {last:.2f}"
+
+
+def _search() -> str:
+    import numpy as np
+
+    from ttn_fast.kernels.kl_topk import kl_topk
+
+    rows = np.random.default_rng(0).dirichlet(np.ones(8), 100)
+    expected = (rows[0] * np.log(rows[0] / rows)).sum(axis=1).argsort()[:5]
+    np.testing.assert_equal(kl_topk(rows[:1], rows, 5)[1][0], expected)
+    return "KL top-k agrees with NumPy"

@@ -1,0 +1,1 @@
+"""MODEL → INDEX: pictures and texts as vectors."""

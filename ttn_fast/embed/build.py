@@ -1,0 +1,110 @@
+"""`ttn embed`."""
+
+import itertools
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ttn_fast.artefact import Artefact
+from ttn_fast.corpus.pictures import Unusable
+from ttn_fast.corpus.store import IMAGE_COLUMNS, Corpus
+from ttn_fast.devices import keep_freed_memory
+from ttn_fast.embed.encoder import BATCH_SIZE, Encoder
+from ttn_fast.embed.index import SKIP_LOG, CollectionWriter
+from ttn_fast.embed.inputs import Entry, Inputs
+from ttn_fast.embed.model import new_encoder
+from ttn_fast.errors import InputError
+from ttn_fast.files import PathLike, as_paths
+from ttn_fast.model.settings import check_layer
+from ttn_fast.output import Plan, open_output
+from ttn_fast.progress import Progress, say
+from ttn_fast.topics.text_model import TextModel
+
+_ARTICLES_AT_ONCE = 1024
+
+
+def build_index(
+    model: PathLike,
+    inputs: PathLike | Iterable[PathLike],
+    out: PathLike,
+    *,
+    layer: str = "prob",
+    batch_size: int = BATCH_SIZE,
+    device: str = "auto",
+    precision: str = "auto",
+    overwrite: bool = False,
+) -> dict[str, Any]:
+    """Embed images, folders and corpora into an INDEX. An unreadable picture is skipped and listed."""
+    if batch_size < 1:
+        raise InputError(f"The batch size must be 1 or more, not {batch_size}.")
+    trained, paths = Artefact.open(model, "model"), as_paths(inputs)
+    sources = Inputs(paths)
+    with open_output(out, "index", overwrite, reads=[trained.path, *paths]) as output:
+        fingerprint, pictures, other_files = sources.survey()
+        plan = Plan(
+            {"layer": check_layer(layer), "precision": precision}, {"model": trained.fingerprint, "input": fingerprint}
+        )
+        if finished := output.up_to_date(plan):
+            return finished.summary
+
+        keep_freed_memory()
+        encoder = new_encoder(trained, device, precision)
+        say(f"Embedding {pictures:,} images on {encoder.device} in {encoder.precision} ({encoder.why}).")
+        with Progress("embed", pictures) as progress:
+            images, first_skipped = _embed_images(encoder, sources, layer, batch_size, output.staging, progress)
+        if not images.rows:
+            cause = f"{pictures:,} cannot be read, such as {first_skipped}" if pictures else "it holds no picture file"
+            raise InputError(
+                f"No usable image in {', '.join(map(str, paths))}: {cause}. Give images, folders or a corpus."
+            )
+        articles = (
+            _embed_articles(TextModel.load(trained.path), sources.corpora, output.staging) if sources.corpora else 0
+        )
+
+        summary = {"rows": images.rows, "dimensions": images.dimensions, "layer": layer, "articles": articles}
+        summary |= {"skipped": pictures - images.rows, "other_files": other_files}
+        return output.publish(plan, summary, links={"model": trained.path}).summary
+
+
+def article_topics(
+    text_model: TextModel, corpus: Corpus
+) -> Iterator[tuple[list[dict[str, str]], np.ndarray, np.ndarray]]:
+    """Batches of articles without their texts, their topics, and which of them have a known word."""
+    articles = corpus.articles("name", "url", "text")
+    while batch := list(itertools.islice(articles, _ARTICLES_AT_ONCE)):
+        counts = text_model.vocabulary.count(article.pop("text") for article in batch)
+        yield batch, text_model.topics(counts), counts.has_words
+
+
+def _embed_images(
+    encoder: Encoder, sources: Inputs, layer: str, batch_size: int, folder: Path, progress: Progress
+) -> tuple[CollectionWriter, str]:
+    first_skipped = ""
+    with CollectionWriter(folder, "images", IMAGE_COLUMNS) as images, (folder / SKIP_LOG).open("w") as log:
+
+        def skip(entry: Entry, why: Unusable) -> None:
+            nonlocal first_skipped
+            first_skipped = first_skipped or f"{entry.row['name']}: {why}"
+            print(json.dumps({"name": entry.row["name"], "reason": why.reason, "detail": why.detail}), file=log)
+            progress.advance()
+
+        for entries, vectors in encoder.encode(sources.entries(), layer, skip, batch_size):
+            images.add((entry.row for entry in entries), vectors)
+            progress.advance(len(entries))
+    return images, first_skipped
+
+
+def _embed_articles(text_model: TextModel, corpora: list[Corpus], folder: Path) -> int:
+    """An article with no known word has no topics to be found by, so it is left out."""
+    total = sum(corpus.article_count for corpus in corpora)
+    with CollectionWriter(folder, "articles", ["name", "url"]) as articles, Progress("articles", total) as progress:
+        for corpus in corpora:
+            for rows, topics, has_words in article_topics(text_model, corpus):
+                articles.add(itertools.compress(rows, has_words), topics[has_words])
+                progress.advance(len(rows))
+    if articles.rows < total:
+        say(f"{total - articles.rows:,} articles have no known word, so only their images can be found.")
+    return articles.rows

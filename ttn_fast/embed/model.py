@@ -1,0 +1,75 @@
+"""`ttn_fast.load`: a trained model. Torch is imported only once a picture needs it."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ttn_fast.artefact import Artefact
+from ttn_fast.errors import InputError
+from ttn_fast.files import PathLike, as_paths
+from ttn_fast.model.settings import check_layer
+from ttn_fast.topics.text_model import TextModel
+
+if TYPE_CHECKING:
+    from ttn_fast.corpus.pictures import Unusable
+    from ttn_fast.embed.encoder import Encoder
+    from ttn_fast.embed.inputs import Entry
+    from ttn_fast.model.caffenet import CaffeNet
+
+
+def load(path: PathLike, *, device: str = "auto", precision: str = "auto") -> Model:
+    """Open a MODEL folder. `precision` is what `embed_images` computes in: auto, fp32, bf16 or fp16."""
+    return Model(Artefact.open(path, "model"), device, precision)
+
+
+def new_encoder(model: Artefact, device: str, precision: str, network: CaffeNet | None = None) -> Encoder:
+    from ttn_fast.devices import choose_device
+    from ttn_fast.embed.encoder import Encoder
+    from ttn_fast.model.bundle import load_network
+
+    return Encoder(load_network(model) if network is None else network, choose_device(device), precision)
+
+
+class Model:
+    def __init__(self, artefact: Artefact, device: str, precision: str) -> None:
+        self._artefact, self._device, self._precision = artefact, device, precision
+
+    @cached_property
+    def network(self) -> CaffeNet:
+        """A float32 `torch.nn.Module` in eval mode, from images to topic logits. `embed_images` follows its changes."""
+        from ttn_fast.devices import choose_device
+        from ttn_fast.model.bundle import load_network
+
+        return load_network(self._artefact).to(choose_device(self._device))
+
+    def embed_images(self, paths: PathLike | Iterable[PathLike], layer: str = "prob") -> np.ndarray:
+        """float32 `[n, d]` from pool5, fc6, fc7 or prob. A picture that cannot be read raises, so rows never shift."""
+        from ttn_fast.embed.inputs import file_entry
+
+        def refuse(entry: Entry, why: Unusable) -> None:
+            raise InputError(f"{entry.row['name']}: {why}. Give a whole picture file.")
+
+        check_layer(layer)
+        if "network" in vars(self):  # handed out, so perhaps fine-tuned since
+            encoder = new_encoder(self._artefact, self._device, self._precision, copy.deepcopy(self.network))
+        else:
+            encoder = self._encoder
+        batches = [vectors for _, vectors in encoder.encode(map(file_entry, as_paths(paths)), layer, refuse)]
+        return np.concatenate(batches) if batches else np.empty((0, encoder.dimensions(layer)), np.float32)
+
+    def embed_texts(self, texts: str | Iterable[str]) -> np.ndarray:
+        """float32 `[n, topics]`, in rows that sum to 1. A text with no known word raises."""
+        return self._text_model.embed_queries([texts] if isinstance(texts, str) else list(texts))
+
+    @cached_property
+    def _encoder(self) -> Encoder:
+        return new_encoder(self._artefact, self._device, self._precision)
+
+    @cached_property
+    def _text_model(self) -> TextModel:
+        return TextModel.load(self._artefact.path)

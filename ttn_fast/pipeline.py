@@ -1,0 +1,165 @@
+"""The stages that take a recipe, and `run`, which chains them. Each returns what its command's `--json` prints."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ttn_fast import recipes
+from ttn_fast.artefact import Artefact
+from ttn_fast.corpus import ingest as ingesting
+from ttn_fast.corpus.sources.base import ReadOptions
+from ttn_fast.errors import InputError
+from ttn_fast.files import PathLike, as_paths
+from ttn_fast.progress import say
+from ttn_fast.topics.targets import Targets
+
+if TYPE_CHECKING:
+    import torch
+
+    from ttn_fast.feed.batches import Batch
+
+
+def ingest(
+    sources: PathLike | Iterable[PathLike],
+    out: PathLike,
+    *,
+    recipe: PathLike | None = None,
+    settings: Mapping[str, Any] | None = None,
+    format: str | None = None,
+    text_column: str | None = None,
+    image_column: str | None = None,
+    encoding: str | None = None,
+    text_only: bool = False,
+    overwrite: bool = False,
+) -> dict[str, Any]:
+    """Pack tables and folders of illustrated articles into a CORPUS."""
+    options = ReadOptions(format, text_column, image_column, encoding, text_only)
+    return ingesting.ingest(
+        as_paths(sources), out, recipes.resolve(recipe, settings).ingest, options, overwrite
+    ).summary
+
+
+def fit_topics(
+    corpus: PathLike,
+    out: PathLike,
+    *,
+    recipe: PathLike | None = None,
+    settings: Mapping[str, Any] | None = None,
+    seed: int = 0,
+    overwrite: bool = False,
+) -> dict[str, Any]:
+    """Fit the topic model, and store every article's topics as TARGETS."""
+    from ttn_fast.topics import fit
+
+    return fit.fit_topics(corpus, out, recipes.resolve(recipe, settings).topics, _checked(seed), overwrite).summary
+
+
+def train_model(
+    targets: PathLike,
+    out: PathLike,
+    *,
+    recipe: PathLike | None = None,
+    settings: Mapping[str, Any] | None = None,
+    device: str = "auto",
+    seed: int = 0,
+    overwrite: bool = False,
+) -> dict[str, Any]:
+    """Train a MODEL, or resume the run that `out` holds."""
+    opened = Targets(targets)
+
+    from ttn_fast.devices import choose_device
+    from ttn_fast.train.fit import fit_model
+    from ttn_fast.train.resume import started_recipe
+
+    on = choose_device(device)
+    chosen, why = _training_recipe(recipe, settings, opened, on, None if overwrite else started_recipe(Path(out)))
+    say(f"Recipe: {chosen.name} ({why}).")
+    return fit_model(
+        opened, out, chosen.name, chosen.model, chosen.feed, chosen.train, on, _checked(seed), overwrite
+    ).summary
+
+
+def batches(
+    targets: PathLike,
+    *,
+    recipe: PathLike | None = None,
+    settings: Mapping[str, Any] | None = None,
+    loader: str = "auto",
+    device: str = "auto",
+    seed: int = 0,
+    start: int = 0,
+) -> Iterator[Batch]:
+    """The trainer's batches from step `start` on, before mixup and without end."""
+    from ttn_fast.devices import choose_device
+    from ttn_fast.feed import batches as feeding
+
+    if start < 0:
+        raise InputError(f"start must be 0 or more, not {start}.")
+    opened, on = Targets(targets), choose_device(device)
+    named_loader = {} if loader == "auto" else {"feed.loader": loader}
+    chosen, _ = _training_recipe(recipe, {**(settings or {}), **named_loader}, opened, on, None)
+    return feeding.batches(opened, chosen.feed, chosen.model, chosen.train.batch_size, _checked(seed), start, on)
+
+
+def run(
+    sources: PathLike | Iterable[PathLike],
+    out: PathLike,
+    *,
+    recipe: PathLike | None = None,
+    settings: Mapping[str, Any] | None = None,
+    format: str | None = None,
+    text_column: str | None = None,
+    image_column: str | None = None,
+    encoding: str | None = None,
+    device: str = "auto",
+    seed: int = 0,
+    overwrite: bool = False,
+) -> dict[str, Any]:
+    """Make `out`'s corpus, targets, model and index, skipping what is up to date."""
+    from ttn_fast.devices import choose_device
+    from ttn_fast.embed.build import build_index
+
+    choose_device(device), _checked(seed)  # fail now, not after hours of ingest
+    corpus, targets, model, index = (Path(out, name) for name in ("corpus", "targets", "model", "index"))
+    shared: dict[str, Any] = {"recipe": recipe, "settings": settings, "overwrite": overwrite}
+    results = {}
+    results["ingest"] = ingest(
+        sources, corpus, format=format, text_column=text_column, image_column=image_column, encoding=encoding, **shared
+    )
+    say(ingesting.describe(results["ingest"], corpus))
+    results["topics"] = fit_topics(corpus, targets, seed=seed, **shared)
+    say(f"{len(results['topics']['topics'])} topics over {results['topics']['vocabulary']:,} words.")
+    results["train"] = train_model(targets, model, device=device, seed=seed, **shared)
+    results["embed"] = build_index(model, corpus, index, device=device, overwrite=overwrite or _is_outdated(index))
+    return results
+
+
+def _training_recipe(
+    recipe: PathLike | None,
+    settings: Mapping[str, Any] | None,
+    targets: Targets,
+    device: torch.device,
+    started: str | None,
+) -> tuple[recipes.Recipe, str]:
+    default, why = recipes.suited_to(len(targets.corpus), has_gpu=device.type == "cuda")
+    if started in recipes.RECIPES and started != default:
+        default, why = started, "this run was started with it"
+    return recipes.resolve(recipe, settings, default), "as asked" if recipes.names_one(recipe) else why
+
+
+def _is_outdated(index: Path) -> bool:
+    """Whether this is `run`'s own index, left behind by a model that has trained on. Remaking it loses nothing."""
+    with suppress(InputError):
+        stored, corpus = Artefact.open(index, "index"), Artefact.open(index.with_name("corpus"), "corpus")
+        own_inputs = stored.inputs["model"]["path"] == "../model" and stored.summary["articles"] > 0
+        return own_inputs and stored.settings["layer"] == "prob" and stored.summary["rows"] == corpus.summary["images"]
+    return False
+
+
+def _checked(seed: int) -> int:
+    if not 0 <= seed < 2**32:
+        raise InputError(f"The seed must be from 0 to {2**32 - 1}, not {seed}.")
+    return seed

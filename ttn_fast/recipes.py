@@ -1,0 +1,112 @@
+"""A recipe is a named set of every component's settings."""
+
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ttn_fast.config import Settings, suggestion
+from ttn_fast.corpus.settings import IngestSettings
+from ttn_fast.errors import InputError
+from ttn_fast.feed.settings import FeedSettings
+from ttn_fast.files import PathLike
+from ttn_fast.model.settings import ModelSettings
+from ttn_fast.topics.settings import TopicSettings
+from ttn_fast.train.settings import TrainSettings
+
+IMAGES_FOR_PAPER = 50_000
+
+
+@dataclass(frozen=True)
+class Recipe:
+    name: str
+    ingest: IngestSettings = field(default_factory=IngestSettings)
+    topics: TopicSettings = field(default_factory=TopicSettings)
+    feed: FeedSettings = field(default_factory=FeedSettings)
+    model: ModelSettings = field(default_factory=ModelSettings)
+    train: TrainSettings = field(default_factory=TrainSettings)
+
+    def sections(self) -> dict[str, Settings]:
+        return {name: section for name, section in vars(self).items() if isinstance(section, Settings)}
+
+    def changed(self, values: Mapping[str, Any]) -> "Recipe":
+        known = [name for section in self.sections().values() for name in section.by_name()]
+        for name in values:
+            if name not in known:
+                raise InputError(f"There is no setting {name}.{suggestion(name, known)} docs/settings.md lists them.")
+        sections: dict[str, Any] = {name: section.changed(values) for name, section in self.sections().items()}
+        return Recipe(self.name, **sections)
+
+
+PAPER = Recipe(
+    "paper",
+    ingest=IngestSettings(min_words=50, min_side=256, jpeg_only=True),
+    topics=TopicSettings(min_articles=20, alpha="auto", start="random"),
+)
+
+SMALL = Recipe(
+    "small",
+    model=ModelSettings(
+        backbone="caffenet-bn",
+        channels=(48, 96, 128, 128, 128),
+        hidden=512,
+        dropout=0.3,
+        image_size=128,
+        crop_size=115,
+        average_flip=True,
+    ),
+    train=TrainSettings(
+        steps="auto",
+        batch_size=64,
+        optimizer="muon",
+        learning_rate=0.02,
+        schedule="linear",
+        warmup=50,
+        weight_decay=0.15,
+        mixup=True,
+        checkpoint_every=200,
+    ),
+)
+
+RECIPES = {recipe.name: recipe for recipe in (PAPER, SMALL)}
+
+
+def resolve(recipe: PathLike | None, settings: Mapping[str, Any] | None, default: str = "small") -> Recipe:
+    """The named recipe or TOML file, or else `default`, with `settings` on top."""
+    name, from_file = _read(recipe)
+    return RECIPES[name or default].changed(from_file | dict(settings or {}))
+
+
+def names_one(recipe: PathLike | None) -> bool:
+    """False where the choice is left to the corpus and the device."""
+    return _read(recipe)[0] is not None
+
+
+def suited_to(images: int, has_gpu: bool) -> tuple[str, str]:
+    """A recipe's name, and the reason for it."""
+    if images < IMAGES_FOR_PAPER:
+        return "small", f"the corpus has under {IMAGES_FOR_PAPER:,} images"
+    return ("paper", f"{images:,} images and a GPU") if has_gpu else ("small", "`paper` takes weeks without a GPU")
+
+
+def _read(recipe: PathLike | None) -> tuple[str | None, dict[str, Any]]:
+    if recipe is None or str(recipe) in RECIPES:
+        return None if recipe is None else str(recipe), {}
+    choices = f"Choose {' or '.join(RECIPES)}"
+    if not Path(recipe).is_file():
+        raise InputError(
+            f"There is no recipe {recipe}.{suggestion(str(recipe), RECIPES)} {choices}, or give a TOML file."
+        )
+    try:
+        tables = tomllib.loads(Path(recipe).read_text(encoding="utf-8-sig"))
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{recipe} is not TOML in UTF-8: {error}. docs/settings.md has an example.") from None
+    base = tables.pop("base", None)
+    if base is not None and str(base) not in RECIPES:
+        raise InputError(f"{recipe}: base {base!r} is no recipe. {choices}.")
+    values = {name: table for name, table in tables.items() if not isinstance(table, dict)}
+    for section, table in tables.items():
+        if isinstance(table, dict):
+            values |= {f"{section}.{key}": value for key, value in table.items()}
+    return base, values

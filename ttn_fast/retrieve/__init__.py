@@ -1,0 +1,1 @@
+"""INDEX → results: between texts, images and articles."""
