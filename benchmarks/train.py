@@ -46,16 +46,18 @@ def stock(work: Path, steps: int, workers: int) -> float:
     from torchvision.transforms import v2
 
     targets = torch.from_numpy(np.load(work / "image_targets.npy"))
+    centre = v2.Normalize(MEAN_BGR[::-1], (1, 1, 1))
     transform = v2.Compose(
-        [v2.PILToTensor(), v2.RandomCrop(227), v2.RandomHorizontalFlip(), v2.ToDtype(torch.float32)]
-        + [v2.Normalize(MEAN_BGR[::-1], (1, 1, 1))]
+        [v2.PILToTensor(), v2.RandomCrop(227), v2.RandomHorizontalFlip(), v2.ToDtype(torch.float32), centre]
     )
     images = datasets.ImageFolder(work / "jpegs", transform)
     images.samples = [(path, targets[int(Path(path).stem)]) for path, _ in images.samples]
     sampler = torch.utils.data.RandomSampler(images, num_samples=BATCH_SIZE * (WARM_UP + steps + 2 * workers))
     context = "fork" if workers else None
     batches = iter(
-        torch.utils.data.DataLoader(images, BATCH_SIZE, sampler=sampler, num_workers=workers, multiprocessing_context=context)
+        torch.utils.data.DataLoader(
+            images, BATCH_SIZE, sampler=sampler, num_workers=workers, multiprocessing_context=context
+        )
     )
     network = stock_caffenet(targets.shape[1])
     optimiser = torch.optim.SGD(network.parameters(), lr=0.001, momentum=0.9, weight_decay=5e-4)
@@ -99,7 +101,9 @@ def main() -> None:
     arguments = parser.parse_args()
 
     workers = min(torch.get_num_threads(), 4)
-    contenders = {"ttn-fast": ours} | {f"stock, {count} workers": partial(stock, workers=count) for count in (0, workers)}
+    contenders = {"ttn-fast": ours} | {
+        f"stock, {count} workers": partial(stock, workers=count) for count in (0, workers)
+    }
     rounds: dict[str, list] = {name: [] for name in contenders}
     with TemporaryDirectory() as work:
         in_new_process(partial(prepare, arguments.source, Path(work)))

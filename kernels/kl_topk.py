@@ -48,6 +48,7 @@ class KLIndex:
         k, checked = min(k, len(self._rows)), _matrix(queries, "queries")
         if checked.shape[1] != self._rows.shape[1]:
             raise InputError(f"The queries have {checked.shape[1]} columns, and the database {self._rows.shape[1]}.")
+        found: tuple[Any, Any]
         if isinstance(self._rows, np.ndarray):
             found = self._search_cpu(checked if isinstance(checked, np.ndarray) else checked.cpu().numpy(), k, reverse)
         else:

@@ -118,7 +118,7 @@ def store(_: Any, array: Any, at: Any, count: Any, vector: Any) -> Any:
 
 
 def _to_bfloat16(builder: Any, value: Any) -> Any:
-    """Round to nearest, ties to even, as torch does. The carry would turn some NaNs into zero, so they are set apart."""
+    """Round to nearest even, as torch does. The carry would turn some NaNs into zero, so they are set apart."""
     bits = builder.bitcast(value, _INTS)
     odd = builder.and_(builder.lshr(bits, _INTS(16)), _INTS(1))
     rounded = builder.lshr(builder.add(bits, builder.add(odd, _INTS(0x7FFF))), _INTS(16))

@@ -1,4 +1,67 @@
+import json
+import os
+from pathlib import Path
+from typing import NamedTuple
+
 import hypothesis
+import pytest
+from tiny import TINY
+
+import ttn_fast
+from ttn_fast.cli import main
+from ttn_fast.synthetic import draw_corpus
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def all_cores():
+    yield
+    ttn_fast.set_threads(None)
+
+
+@pytest.fixture(scope="session")
+def data():
+    """Real articles and photographs, which are not ours to ship."""
+    if not os.environ.get("TTN_TEST_DATA"):
+        pytest.skip("TTN_TEST_DATA does not name the folder of real data")
+    return Path(os.environ["TTN_TEST_DATA"])
+
+
+@pytest.fixture(scope="session")
+def source(tmp_path_factory):
+    """The table of 60 drawn articles on 6 subjects."""
+    return draw_corpus(tmp_path_factory.mktemp("source"), 60)
+
+
+@pytest.fixture(scope="session")
+def work(source, tmp_path_factory):
+    """A finished `ttn run` on `source`. Tests that change it take a copy."""
+    out = tmp_path_factory.mktemp("work")
+    ttn_fast.run(source, out, settings=TINY | {"train.steps": 150}, device="cpu")
+    return out
+
+
+class Finished(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        assert self.status == 0, self.err
+        return json.loads(self.out)
+
+
+@pytest.fixture
+def ttn(capsys):
+    """Run the command line in this process."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main([str(argument) for argument in arguments])
+        return Finished(stop.value.code, *capsys.readouterr())
+
+    return run

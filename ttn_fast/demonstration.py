@@ -18,9 +18,7 @@ _QUERIES = ["boats sailing into the harbour", "snow on a summit", "a planet with
 
 def demo(out: PathLike = "ttn-demo", *, device: str = "auto", seed: int = 0, overwrite: bool = False) -> dict[str, Any]:
     """The whole flow, offline, on a synthetic corpus that it draws itself."""
-    say(
-        f"The demo's corpus is synthetic: {_ARTICLES} drawn pictures with made-up articles. It shows the flow, not the quality."
-    )
+    say(f"The demo's corpus is synthetic: {_ARTICLES} drawn pictures with made-up articles.")
     source = Path(out, "synthetic")
     if not source.exists():
         if Path(out).is_file() or (Path(out).is_dir() and any(Path(out).glob("[!.]*")) and not overwrite):

@@ -15,6 +15,7 @@ _PACKAGES = [
     "numba",
     "numpy",
     "pillow",
+    "simplejpeg",
     "pyarrow",
     "gensim",
     "scikit-learn",
@@ -66,16 +67,13 @@ def _device(name: str) -> str:
 
 def _pictures() -> str:
     import numpy as np
-    from PIL import Image, features
+    from PIL import Image
 
     from ttn_fast.corpus.pictures import decode_packed, pack_picture
 
     Image.new("RGB", (300, 200), (200, 90, 30)).save(png := io.BytesIO(), "PNG")
     np.testing.assert_allclose(decode_packed(pack_picture(png.getvalue()), 128).mean((0, 1)), (200, 90, 30), atol=3)
-    turbo = features.version("libjpeg_turbo")
-    return (
-        f"a picture packs and decodes, with {f'libjpeg-turbo {turbo}' if turbo else 'plain libjpeg, which is slower'}"
-    )
+    return "a picture packs and decodes"
 
 
 def _topics() -> str:

@@ -50,16 +50,23 @@ def _planet(pen: ImageDraw.ImageDraw, x: float, y: float, size: float, colour: _
     pen.ellipse([x - size * 1.3, y - size * 0.25, x + size * 1.3, y + size * 0.25], outline="white", width=2)
 
 
-# subject: sky, ground, the colour of its shapes, the shape, and its words
-SUBJECTS: dict[str, tuple[_Colour, _Colour, _Colour, _Shape, str]] = {
-    "sea": ((170, 210, 240), (30, 90, 170), (150, 70, 40), _boat, "boat sail harbour wave ocean tide anchor sailor coast voyage"),
-    "forest": ((190, 220, 230), (90, 140, 70), (20, 90, 40), _tree, "tree pine timber moss woodland trunk deer fern bark needle"),
-    "city": ((230, 180, 150), (80, 80, 85), (60, 70, 95), _tower, "tower street office traffic subway skyline mayor avenue tram district"),
-    "mountains": ((150, 190, 235), (200, 205, 210), (110, 105, 115), _peak, "peak snow glacier climber summit ridge valley avalanche rope slope"),
-    "garden": ((200, 230, 240), (110, 170, 80), (220, 70, 130), _flower, "flower petal bee pollen bloom seed rose gardener nectar meadow"),
-    "space": ((12, 12, 35), (12, 12, 35), (210, 150, 90), _planet, "planet orbit moon telescope comet rocket galaxy star astronomer ring"),
-}  # fmt: skip
-_COMMON_WORDS = "people year known large small early history region old famous".split()  # noqa: SIM905
+SUBJECTS = {
+    "sea": "boat sail harbour wave ocean tide anchor sailor coast voyage",
+    "forest": "tree pine timber moss woodland trunk deer fern bark needle",
+    "city": "tower street office traffic subway skyline mayor avenue tram district",
+    "mountains": "peak snow glacier climber summit ridge valley avalanche rope slope",
+    "garden": "flower petal bee pollen bloom seed rose gardener nectar meadow",
+    "space": "planet orbit moon telescope comet rocket galaxy star astronomer ring",
+}
+_SCENES: dict[str, tuple[_Colour, _Colour, _Colour, _Shape]] = {  # sky, ground, the shapes' colour, the shape
+    "sea": ((170, 210, 240), (30, 90, 170), (150, 70, 40), _boat),
+    "forest": ((190, 220, 230), (90, 140, 70), (20, 90, 40), _tree),
+    "city": ((230, 180, 150), (80, 80, 85), (60, 70, 95), _tower),
+    "mountains": ((150, 190, 235), (200, 205, 210), (110, 105, 115), _peak),
+    "garden": ((200, 230, 240), (110, 170, 80), (220, 70, 130), _flower),
+    "space": ((12, 12, 35), (12, 12, 35), (210, 150, 90), _planet),
+}
+_COMMON_WORDS = "people year known large small early history region old famous"
 
 
 def draw_corpus(folder: Path, articles: int, seed: int = 0) -> Path:
@@ -70,7 +77,7 @@ def draw_corpus(folder: Path, articles: int, seed: int = 0) -> Path:
         subject = list(SUBJECTS)[number % len(SUBJECTS)]
         name = f"images/{subject}-{number:03}.jpg"
         _draw(subject, chance).save(folder / name, quality=90)
-        words = chance.choices(SUBJECTS[subject][-1].split(), k=24) + chance.choices(_COMMON_WORDS, k=6)
+        words = chance.choices(SUBJECTS[subject].split(), k=24) + chance.choices(_COMMON_WORDS.split(), k=6)
         chance.shuffle(words)
         rows.append({"title": f"{subject.title()} {number}", "text": " ".join(words).capitalize() + ".", "image": name})
     table = folder / "articles.jsonl"
@@ -83,7 +90,7 @@ def _draw(subject: str, chance: random.Random) -> Image.Image:
         red, green, blue = (min(255, max(0, level + chance.randint(-25, 25))) for level in colour)
         return red, green, blue
 
-    sky, ground, colour, shape, _ = SUBJECTS[subject]
+    sky, ground, colour, shape = _SCENES[subject]
     image = Image.new("RGB", (_SIDE, _SIDE), varied(sky))
     pen = ImageDraw.Draw(image)
     pen.rectangle([0, chance.randint(120, 155), _SIDE, _SIDE], varied(ground))

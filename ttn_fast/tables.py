@@ -48,7 +48,7 @@ def read_rows(path: Path, columns: Sequence[str]) -> Iterator[dict[str, str]]:
 
 def take_rows(path: Path, rows: Sequence[int]) -> list[dict[str, str]]:
     """Those rows, reading only the groups that hold them."""
-    found = {}
+    found: dict[int, dict[str, str]] = {}
     with pq.ParquetFile(path) as table:
         sizes = (table.metadata.row_group(group).num_rows for group in range(table.num_row_groups))
         starts = [0, *itertools.accumulate(sizes)]

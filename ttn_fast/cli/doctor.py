@@ -12,7 +12,7 @@ from ttn_fast.cli import shared
 @shared.device
 @shared.usual
 def command(as_json: bool, device: str) -> None:
-    """Show what is installed and will be used, and check that it works."""
+    """Show what is installed and used, and check it."""
     result = ttn_fast.doctor(device=device)
     shared.show(result, as_json, lines(result))
     sys.exit(0 if result["ok"] else 1)

@@ -18,7 +18,10 @@ from ttn_fast.cli import embed, shared, topics, train
 @shared.seed
 @shared.usual
 def command(as_json: bool, **arguments: Any) -> None:
-    """Ingest, fit topics, train and embed, skipping what is up to date."""
+    """Ingest, fit topics, train and embed.
+
+    A stage that is up to date is skipped, and training resumes.
+    """
     result = ttn_fast.run(**arguments)
     shared.show(result, as_json, lines(result, Path(arguments["out"])))
 

@@ -7,6 +7,7 @@ import warnings
 from pathlib import Path
 
 import numpy as np
+import simplejpeg
 from PIL import ExifTags, Image, ImageCms, PngImagePlugin, UnidentifiedImageError
 
 from ttn_fast.corpus.settings import IngestSettings
@@ -50,10 +51,18 @@ def pack_picture(source: Path | bytes, settings: IngestSettings = IngestSettings
 
 
 def decode_packed(jpeg: bytes, side: int) -> np.ndarray:
-    """A packed picture as uint8 RGB `[side, side, 3]`. Half size is decoded directly, which is faster."""
-    with Image.open(io.BytesIO(jpeg), formats=["JPEG"]) as image:
-        image.draft("RGB", (side, side))
-        return np.array(image if image.width == side else image.resize((side, side), Image.Resampling.BILINEAR))
+    """A packed picture as uint8 RGB `[side, side, 3]`. Raises `Unusable` if its bytes were damaged.
+
+    simplejpeg gives Pillow's pixels, but releases the GIL for the whole call. Half size is decoded directly.
+    """
+    scaled = SIDE // 2 if side <= SIDE // 2 else SIDE
+    try:
+        pixels = simplejpeg.decode_jpeg(jpeg, min_height=scaled, min_width=scaled)
+    except ValueError as error:
+        raise Unusable("unreadable_image", f"the corpus is damaged: {error}") from None
+    return (
+        pixels if side == scaled else np.array(Image.fromarray(pixels).resize((side, side), Image.Resampling.BILINEAR))
+    )
 
 
 def open_picture(source: Path | bytes, settings: IngestSettings = IngestSettings()) -> Image.Image:  # noqa: B008

@@ -54,8 +54,6 @@ class Encoder:
             return entry, decode_packed(entry.jpeg(), self._network.settings.image_size)
         except Unusable as why:
             return entry, why
-        except OSError as error:
-            return entry, Unusable("unreadable_image", f"the corpus is damaged: {error}")
 
     @torch.no_grad()
     def _features(self, pixels_NHWC: np.ndarray, layer: str) -> np.ndarray:

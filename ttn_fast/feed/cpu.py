@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ttn_fast.corpus.pictures import decode_packed
+from ttn_fast.corpus.pictures import Unusable, decode_packed
 from ttn_fast.corpus.store import Corpus
 from ttn_fast.errors import InputError
 from ttn_fast.feed.samples import Samples
@@ -46,8 +46,8 @@ class CpuLoader:
     def _decode(self, image: int) -> np.ndarray:
         try:
             return decode_packed(self.corpus.jpeg(image), self.model.image_size)
-        except OSError as error:
+        except Unusable as why:
             raise InputError(
-                f"Image {image} of {self.corpus.artefact.path} is damaged ({error}). Copy the corpus again, "
-                "or remove it and ingest again."
+                f"Image {image} of {self.corpus.artefact.path} cannot be decoded ({why.detail}). "
+                "Copy the corpus again, or remove it and ingest again."
             ) from None

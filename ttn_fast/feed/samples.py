@@ -74,7 +74,7 @@ def mixup_share(seed: int, step: int) -> float:
 
 def _hash(*keys: int | np.ndarray) -> np.ndarray:
     """SplitMix64's finaliser over the keys in turn. It is one-to-one in the last key, so a sort has no ties."""
-    x = np.zeros(1, np.uint64)
+    x: np.ndarray = np.zeros(1, np.uint64)
     for key in keys:
         x = x + np.asarray(key).astype(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
         x = (x ^ (x >> 30)) * np.uint64(0xBF58476D1CE4E5B9)

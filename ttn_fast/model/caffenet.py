@@ -42,7 +42,7 @@ class CaffeNet(nn.Module):
         self.norms = nn.ModuleList(map(nn.BatchNorm2d, settings.channels if self.has_batch_norm else ()))
         # Dropout's clock. It advances by itself, so the network also trains in a user's own loop.
         self.register_buffer("step", torch.tensor(0), persistent=False)
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last)
 
     def forward(self, images: Tensor) -> Tensor:
         *_, (_, logits) = self._layers(images)

@@ -30,7 +30,7 @@ class Posterior(NamedTuple):
 
 
 def word_weights(expected_log_beta_KV: np.ndarray) -> np.ndarray:
-    """exp(E[log β]) as `[words, topics]`. A word's scale cancels in the E-step, so its largest is made 1: no underflow."""
+    """exp(E[log β]) as `[words, topics]`. A word's scale cancels, so its largest is made 1, against underflow."""
     weights = np.exp(expected_log_beta_KV - expected_log_beta_KV.max(axis=0)).T
     return np.ascontiguousarray(np.where(weights < _NEGLIGIBLE, 0, weights), np.float32)
 

@@ -57,7 +57,7 @@ def fit_lda(vocabulary: Vocabulary, counts: sparse.csr_array, settings: TopicSet
 def _nmf_counts(counts: sparse.csr_array, topics: int, seed: int) -> np.ndarray:
     """The words' counts, shared among topics as a factorisation of their tf-idf suggests.
 
-    From a random start, variational LDA settles early on topics that mix subjects, and long articles crowd out short ones.
+    From a random start, variational LDA settles early on topics that mix subjects, and long articles outweigh the rest.
     """
     from sklearn.decomposition import NMF
     from sklearn.exceptions import ConvergenceWarning

@@ -50,7 +50,7 @@ class TextModel:
     def embed_queries(self, texts: Sequence[str]) -> np.ndarray:
         """As `topics`, but a text with no known word is refused."""
         counts = self.vocabulary.count(texts)
-        for row in np.flatnonzero(~counts.has_words):
+        for row in np.flatnonzero(~counts.has_words).tolist():
             unknown = self.vocabulary.unknown(texts[row])
             cause = (
                 f"does not know {', '.join(unknown[:20])}"
@@ -59,7 +59,8 @@ class TextModel:
             )
             examples = ", ".join(dict.fromkeys(words[0] for words in self.top_words(self.topic_words_KV[:8], 1)))
             raise InputError(
-                f"No known word in {texts[row][:80]!r}: the model {cause}. Use words from its articles, such as {examples}."
+                f"No known word in {texts[row][:80]!r}: the model {cause}. "
+                f"Use words from its articles, such as {examples}."
             )
         return self.topics(counts)
 

@@ -69,7 +69,8 @@ def fit_model(
         say(f"Device: {device} ({describe_device(device)}). Precision: {precision} ({why}). Loader: {loader_name}.")
         say(
             f"{f'Resuming at step {done:,} of' if done else 'Training for'} {steps:,} steps of {train.batch_size}, on "
-            f"{len(images):,} images. Held out: {len(held_out):,}. Left out, as their text has no known word: {wordless:,}."
+            f"{len(images):,} images. Held out: {len(held_out):,}. "
+            f"Left out, as their text has no known word: {wordless:,}."
         )
         loop = Loop(
             learner, loader, SampleStream(images, train.batch_size, model, seed), targets, held_out, train, seed

@@ -77,7 +77,7 @@ class Loop:
 
 def _mean_if_finite(losses: list[Tensor], step: int) -> float:
     values = torch.stack(losses).cpu().double().numpy()
-    for place in np.flatnonzero(~np.isfinite(values)):
+    for place in np.flatnonzero(~np.isfinite(values)).tolist():
         raise _diverged("loss is", step - len(values) + 1 + place)
     return float(values.mean())
 

@@ -74,4 +74,4 @@ def lines(path: Path, options: ReadOptions) -> Iterator[str]:
         while line := file.readline(MAX_RECORD):
             if len(line) == MAX_RECORD:
                 raise InputError(f"{path} has a line of over {MAX_RECORD:,} characters. Write one record a line.")
-            yield line
+            yield line.removeprefix("\ufeff")  # files joined with `cat` keep each one's BOM

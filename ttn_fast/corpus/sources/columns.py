@@ -34,7 +34,7 @@ class Row:
 
 
 def normal(name: str) -> str:
-    return re.sub(r"[\s_-]+", "_", name.strip("\ufeff").strip().lower())
+    return re.sub(r"[\s_-]+", "_", name.strip().lower())
 
 
 class Columns:

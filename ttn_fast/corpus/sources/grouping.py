@@ -34,7 +34,8 @@ _SCHEMA = """
     CREATE TABLE whole_texts (key TEXT PRIMARY KEY, article INTEGER);
 """
 _PARTS_BY_ARTICLE = """
-    SELECT article, text_key, image_key, record FROM owners CROSS JOIN parts USING (owner) ORDER BY article, first, number
+    SELECT article, text_key, image_key, record
+    FROM owners CROSS JOIN parts USING (owner) ORDER BY article, first, number
 """
 
 
@@ -71,9 +72,10 @@ def _add(database: sqlite3.Connection, row: Row, table: Path) -> None:
 
 
 def _number_articles(database: sqlite3.Connection) -> None:
-    """Each owner starts as an article of its own. Give those without a name that share a whole text the first's number."""
+    """Each owner starts as an article of its own. Those with no name and the same whole text join the first."""
     parts = database.execute(
-        "SELECT first, text_key FROM owners CROSS JOIN parts USING (owner) WHERE owner NOT LIKE 'named %' ORDER BY first, number"
+        "SELECT first, text_key FROM owners CROSS JOIN parts USING (owner) "
+        "WHERE owner NOT LIKE 'named %' ORDER BY first, number"
     )
     for first, own_parts in itertools.groupby(parts, lambda part: part[0]):
         if whole_text := " ".join(dict.fromkeys(key for _, key in own_parts if key)):

@@ -14,7 +14,7 @@ def rows(path: Path, options: ReadOptions) -> Iterator[Row | Dropped]:
     columns_of = functools.lru_cache(64)(lambda keys: Columns(keys, options))
     closest: Columns | None = None
     for number, line in enumerate(lines(path, options), 1):
-        place, line = f"line {number}", line.strip().removeprefix("\ufeff")  # joined files keep each one's BOM
+        place, line = f"line {number}", line.strip()
         if not line:
             continue
         if closest is None and (line.startswith("[") or line == "{"):

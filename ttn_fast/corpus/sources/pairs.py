@@ -18,8 +18,8 @@ def articles(root: Path, options: ReadOptions) -> Iterator[Article | Dropped]:
     for files in walk(root):
         by_key = defaultdict(list)
         for file in files:
-            key = Path(file.stem)  # of `a.jpg`, `a.txt` and `a.jpg.txt` alike
-            by_key[key.stem if key.suffix.lower() in SUFFIXES and not _is_image(file) else file.stem].append(file)
+            stem = Path(file.stem)  # of `a.jpg`, `a.txt` and `a.jpg.txt` alike
+            by_key[stem.stem if stem.suffix.lower() in SUFFIXES and not _is_image(file) else file.stem].append(file)
         for key, group in by_key.items():
             yield from _article(root, key, group, options)
 

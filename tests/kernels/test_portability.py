@@ -1,0 +1,15 @@
+import os
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="other processors run their own path in every test")
+def test_the_kernels_pass_when_compiled_without_avx512():
+    environment = os.environ | {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma"}
+    command = [sys.executable, "-m", "pytest", "-qx", Path(__file__).parent, "--ignore", __file__]
+    finished = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert finished.returncode == 0, finished.stdout

@@ -1,0 +1,95 @@
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from scipy.spatial.distance import cdist
+from scipy.special import rel_entr
+from tiny import TINY, read_jsonl
+
+import ttn_fast
+from ttn_fast import tables
+from ttn_fast.embed import index
+
+
+def found(index, **query):
+    results = ttn_fast.search(index, **query)["results"]
+    return [hit["name"] for hit in results], [hit["distance"] for hit in results]
+
+
+def assert_ranked(hits, names, distances):
+    order = np.argsort(distances, kind="stable")[: len(hits[0])]
+    assert hits[0] == [names[row] for row in order]
+    np.testing.assert_allclose(hits[1], distances[order], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("query", "subject"), [("Sailing boats", "sea"), ("telescopes", "space"), ("a rose", "garden")]
+)
+def test_words_find_their_pictures(work, query, subject):
+    names, _ = found(work / "index", text=query, k=5)
+    assert [name.split("-")[0] for name in names] == [f"images/{subject}"] * 5
+
+
+def test_each_direction_ranks_by_its_own_kl(work, source):
+    model, records = ttn_fast.load(work / "model"), read_jsonl(source)
+    names, titles, texts = ([record[key] for record in records] for key in ("image", "title", "text"))
+    images, articles = np.load(work / "index/images-00000.npy").astype(float), model.embed_texts(texts).astype(float)
+    photo = source.parent / names[7]
+    text, image = model.embed_texts("snow and pines").astype(float), model.embed_images(photo).astype(float)
+    assert_ranked(found(work / "index", text="snow and pines"), names, rel_entr(text, images).sum(1))
+    assert_ranked(found(work / "index", image=photo), names, rel_entr(image, images).sum(1))
+    assert_ranked(found(work / "index", image=photo, find="articles"), titles, rel_entr(articles, image).sum(1))
+    assert_ranked(
+        found(work / "index", text="snow and pines", find="articles"), titles, rel_entr(text, articles).sum(1)
+    )
+
+
+def test_other_layers_rank_by_cosine_across_shards(work, source, tmp_path, monkeypatch):
+    monkeypatch.setattr(index, "SHARD_BYTES", 1)
+    monkeypatch.setattr(tables, "_GROUP_ROWS", 7)
+    ttn_fast.build_index(
+        work / "model", source.parent / "images", tmp_path, layer="pool5", batch_size=9, precision="fp32"
+    )
+    paths = sorted(source.parent.glob("images/*"))
+    vectors = ttn_fast.load(work / "model", precision="fp32").embed_images(paths, "pool5")
+    hits = found(tmp_path, image=paths[40], k=1000)
+    assert len(hits[0]) == 60
+    assert_ranked(hits, list(map(str, paths)), cdist(vectors[40:41], vectors, "cosine")[0])
+    with pytest.raises(ttn_fast.InputError, match="--layer prob"):
+        found(tmp_path, text="boat")
+    with pytest.raises(ttn_fast.InputError, match="holds no articles"):
+        found(tmp_path, image=paths[0], find="articles")
+
+
+@pytest.mark.parametrize(
+    ("query", "cause"),
+    [("the Quokka xylophones", "does not know quokka, xylophones"), ("of the 12", "stop words"), ("", "stop words")],
+)
+def test_a_query_with_no_known_word(work, query, cause):
+    with pytest.raises(ttn_fast.InputError, match=cause):
+        found(work / "index", text=query)
+
+
+def test_a_work_folder_can_move_but_a_retrained_model_is_refused(work, tmp_path):
+    moved = shutil.copytree(work, tmp_path / "moved")
+    assert found(moved / "index", text="boat") == found(work / "index", text="boat")
+    ttn_fast.train_model(moved / "targets", moved / "model", settings=TINY, overwrite=True)
+    with pytest.raises(ttn_fast.InputError, match="Run `ttn embed` again"):
+        found(moved / "index", text="boat")
+
+
+def test_a_text_search_imports_neither_torch_nor_gensim(work):
+    command = [sys.executable, "-X", "importtime", "-m", "ttn_fast", "search", work / "index", "--text", "sailed boats"]
+    finished = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.split("|")[-1].strip().split(".")[0] for line in finished.stderr.splitlines()}
+    assert "images/sea" in finished.stdout
+    assert "numba" in imported
+    assert not imported & {"torch", "gensim", "sklearn"}
+
+
+def test_annotate(work, source):
+    (image,) = ttn_fast.annotate(work / "model", source.parent / "images/space-005.jpg")["images"]
+    assert {"planet", "comet"} <= set(image["words"])
+    assert image["topics"][0]["topic"] == ttn_fast.load(work / "model").embed_texts("planet").argmax()

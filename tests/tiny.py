@@ -1,0 +1,40 @@
+"""Small inputs that many tests share."""
+
+import json
+
+import numpy as np
+from PIL import Image
+
+TINY = {
+    "topics.count": 6,
+    "model.channels": [16, 16, 16, 16, 32],
+    "model.hidden": 32,
+    "model.dropout": 0.1,
+    "model.crop_size": 67,
+    "model.image_size": 80,
+    "train.batch_size": 16,
+    "train.steps": 4,
+    "train.warmup": 2,
+}
+TINY_FLAGS = [f"--set={name}={value}" for name, value in TINY.items()]
+
+
+def picture(path, seed=0, size=(40, 30), **options):
+    """A smooth picture of random colours."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    colours = np.random.default_rng(seed).integers(256, size=(3, 3, 3), dtype=np.uint8)
+    Image.fromarray(colours).resize(size, Image.Resampling.BICUBIC).save(path, **options)
+    return path
+
+
+def write_jsonl(path, records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return path
+
+
+def read_jsonl(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def contents(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}

@@ -1,0 +1,107 @@
+import itertools
+
+import numpy as np
+import pytest
+from gensim.models import LdaModel
+from tiny import contents, read_jsonl, write_jsonl
+
+import ttn_fast
+from ttn_fast.synthetic import SUBJECTS
+from ttn_fast.topics import estep
+from ttn_fast.topics.counting import count_corpus
+from ttn_fast.topics.lda import as_counts, fit_lda
+from ttn_fast.topics.settings import TopicSettings
+
+
+class EqualStart(np.random.RandomState):
+    """In place of gensim's random start of each document."""
+
+    def gamma(self, _shape, _scale, size):
+        return np.ones(size)
+
+
+def as_gensim_reads(counts):
+    return [
+        list(zip(row.indices.tolist(), row.data.tolist(), strict=True))
+        for row in (counts[[i]] for i in range(counts.shape[0]))
+    ]
+
+
+def stock_lda(vocabulary, topics, alpha):
+    options = {"iterations": estep.ITERATIONS, "eval_every": None, "random_state": 0, "dtype": np.float64}
+    lda = LdaModel(num_topics=topics, id2word=dict(enumerate(vocabulary.words)), alpha=alpha, **options)
+    lda.random_state = EqualStart(0)
+    return lda
+
+
+def assert_estep_matches_gensim(texts, topics, alpha):
+    vocabulary, counts = count_corpus(texts, len(texts), TopicSettings())
+    lda, documents = stock_lda(vocabulary, topics, alpha), as_gensim_reads(counts)
+    lda.update(documents, passes=2)
+    theirs, ours = (
+        lda.inference(documents)[0],
+        estep.infer(as_counts(counts), estep.word_weights(lda.state.get_Elogbeta()), alpha).gamma,
+    )
+    np.testing.assert_allclose(*(gamma / gamma.sum(1, keepdims=True) for gamma in (ours, theirs)), atol=1e-3)
+
+
+@pytest.mark.parametrize("alpha", [0.025, 0.3])
+def test_the_estep_matches_gensim(source, alpha):
+    texts = [record["text"] for record in read_jsonl(source)]
+    assert_estep_matches_gensim([f"{a} {b[:60]}" for a, b in itertools.pairwise(texts)], 10, alpha)
+
+
+def test_the_estep_matches_gensim_on_wikipedia(data):
+    assert_estep_matches_gensim(
+        [record["text"] for record in read_jsonl(data / "wikipedia/articles.jsonl")], 40, 1 / 40
+    )
+
+
+def test_the_fit_matches_gensim(source):
+    settings = TopicSettings(count=6, passes=3, start="random")
+    vocabulary, counts = count_corpus([record["text"] for record in read_jsonl(source)], 60, settings)
+    lda = stock_lda(vocabulary, 6, settings.alpha)
+    lda.update(as_gensim_reads(counts), passes=3)
+    np.testing.assert_allclose(
+        fit_lda(vocabulary, counts, settings, seed=0).topic_words_KV, lda.get_topics(), atol=1e-4
+    )
+
+
+def test_topics_are_the_subjects_and_are_numbered_as_the_targets(work, source):
+    topics = ttn_fast.fit_topics(work / "corpus", work / "targets", settings={"topics.count": 6})["topics"]
+    subjects = list(SUBJECTS.values())
+    for article, target in enumerate(np.load(work / "targets/targets.npy")):
+        assert set(topics[target.argmax()][:5]) <= set(subjects[article % 6].split())
+
+
+def test_a_query_gets_its_articles_target(work, source):
+    texts = [record["text"] for record in read_jsonl(source)]
+    np.testing.assert_array_equal(
+        ttn_fast.load(work / "model").embed_texts(texts), np.load(work / "targets/targets.npy")
+    )
+
+
+def test_the_seed_decides_and_the_threads_do_not(work, tmp_path, monkeypatch):
+    monkeypatch.setattr(estep, "_TEXTS_PER_PIECE", 7)
+    for name, seed, threads in [("a", 1, 1), ("b", 1, 4), ("c", 2, 4)]:
+        ttn_fast.set_threads(threads)
+        ttn_fast.fit_topics(work / "corpus", tmp_path / name, seed=seed)
+    assert contents(tmp_path / "a") == contents(tmp_path / "b")
+    assert not np.array_equal(*(np.load(tmp_path / name / "targets.npy") for name in "bc"))
+
+
+@pytest.mark.parametrize("start", ["nmf", "random"])
+def test_many_topics_and_few_words_give_dense_rows(work, tmp_path, start):
+    ttn_fast.fit_topics(
+        work / "corpus", tmp_path, settings={"topics.count": 500, "topics.alpha": "auto", "topics.start": start}
+    )
+    targets = np.load(tmp_path / "targets.npy")
+    assert (targets.shape, targets.dtype) == ((60, 500), np.float32)
+    assert (targets > 0).all()
+    np.testing.assert_allclose(targets.sum(1), 1, rtol=1e-5)
+
+
+def test_too_few_articles(source, tmp_path):
+    ttn_fast.ingest(write_jsonl(tmp_path / "t.jsonl", read_jsonl(source)[:7]), tmp_path / "corpus", text_only=True)
+    with pytest.raises(ttn_fast.InputError, match=r"too few articles.*at least 8"):
+        ttn_fast.fit_topics(tmp_path / "corpus", tmp_path / "targets")

@@ -1,0 +1,154 @@
+import math
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tiny import TINY, contents, read_jsonl
+
+import ttn_fast
+from ttn_fast.train.learner import Learner
+
+EVERY_STEP = TINY | {"train.steps": 9, "train.log_every": 1, "train.checkpoint_every": 3, "train.drop_every": 4}
+RECIPES = pytest.mark.parametrize("recipe", ["paper", "small"])
+
+
+@pytest.fixture
+def train(work, tmp_path):
+    def run(name="model", recipe="paper", overwrite=False, **changes):
+        settings = EVERY_STEP | {f"train.{key}": value for key, value in changes.items()}
+        return ttn_fast.train_model(
+            work / "targets", tmp_path / name, recipe=recipe, settings=settings, device="cpu", overwrite=overwrite
+        )
+
+    return run
+
+
+@pytest.fixture
+def before_step(monkeypatch):
+    """Call `action(learner)` once, just before that step."""
+
+    def arrange(number, action):
+        real = Learner.step
+
+        def step(self, *arguments):
+            if self.network.step == number - 1:
+                monkeypatch.setattr(Learner, "step", real)
+                action(self)
+            return real(self, *arguments)
+
+        monkeypatch.setattr(Learner, "step", step)
+
+    return arrange
+
+
+def interrupt(_learner):
+    raise KeyboardInterrupt
+
+
+def assert_same_run(a, b):
+    assert (a / "model.safetensors").read_bytes() == (b / "model.safetensors").read_bytes()
+    logs = (
+        [(line["step"], line["loss"], line["learning_rate"]) for line in read_jsonl(run / "metrics.jsonl")]
+        for run in (a, b)
+    )
+    assert next(logs) == next(logs)
+
+
+def test_it_learns_and_logs(work):
+    lines = read_jsonl(work / "model/metrics.jsonl")
+    assert set(lines[-1]) == {"step", "loss", "held_out_loss", "learning_rate", "images_per_second", "data_wait"}
+    prior_loss = -6 * (math.log(1 / 6) / 6 + math.log(5 / 6) * 5 / 6)
+    assert lines[-1]["held_out_loss"] < 0.6 * prior_loss
+    events = EventAccumulator(str(work / "model/tensorboard")).Reload().Scalars("loss")
+    assert [(event.step, event.value) for event in events] == [
+        (line["step"], pytest.approx(line["loss"])) for line in lines
+    ]
+
+
+@RECIPES
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_resuming_mid_epoch_after_a_drop_gives_the_same_bits(train, before_step, tmp_path, recipe, precision, capsys):
+    train("whole", recipe, precision=precision)
+    before_step(9, interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        train("broken", recipe, precision=precision)
+    with pytest.raises(ttn_fast.InputError, match="unfinished"):
+        ttn_fast.load(tmp_path / "broken")
+    train("broken", recipe, precision=precision, checkpoint_every=100)
+    assert "Resuming at step 6" in capsys.readouterr().err
+    assert_same_run(tmp_path / "whole", tmp_path / "broken")
+    assert all(
+        t.dtype == torch.float32
+        for t in load_file(tmp_path / "whole/model.safetensors").values()
+        if t.is_floating_point()
+    )
+
+
+def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(train, before_step, tmp_path, capsys):
+    train("whole")
+    before_step(8, interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        train("broken")
+    newest = tmp_path / "broken/checkpoints/step-000000006.safetensors"
+    newest.write_bytes(newest.read_bytes()[:-100])
+    train("broken")
+    messages = capsys.readouterr().err
+    assert f"{newest} is damaged" in messages
+    assert "Resuming at step 3" in messages
+    assert_same_run(tmp_path / "whole", tmp_path / "broken")
+
+
+def test_steps_may_be_raised_where_the_schedule_allows(train, tmp_path, capsys):
+    train("whole")
+    train("raised", steps=5)
+    train("raised")
+    assert "Resuming at step 5" in capsys.readouterr().err
+    assert_same_run(tmp_path / "whole", tmp_path / "raised")
+
+
+@pytest.mark.parametrize(
+    ("recipe", "change"), [("paper", {"learning_rate": 0.5}), ("paper", {"steps": 8}), ("small", {"steps": 10})]
+)
+def test_any_other_change_is_refused_by_name(train, tmp_path, recipe, change, capsys):
+    train(recipe=recipe)
+    before = contents(tmp_path)
+    with pytest.raises(ttn_fast.InputError, match=f"train.{next(iter(change))} was .*--overwrite"):
+        train(recipe=recipe, **change)
+    assert contents(tmp_path) == before
+
+
+def test_overwriting_starts_afresh(train, tmp_path):
+    train("whole", steps=8)
+    train("replaced", learning_rate=0.002)
+    train("replaced", steps=8, overwrite=True)
+    assert_same_run(tmp_path / "whole", tmp_path / "replaced")
+
+
+def test_a_run_keeps_the_recipe_that_it_was_started_with(train):
+    train(steps=5)
+    assert train(recipe=None)["recipe"] == "paper"
+
+
+def test_a_nan_loss_names_its_step_and_keeps_the_checkpoint(train, before_step, tmp_path):
+    before_step(5, lambda learner: learner.network.fc8.bias.data.fill_(math.nan))
+    with pytest.raises(ttn_fast.TrainingError, match="not finite at step 5"):
+        train(log_every=100)
+    (kept,) = (tmp_path / "model/checkpoints").iterdir()
+    assert kept.name == "step-000000003.safetensors"
+    assert all(tensor.isfinite().all() for tensor in load_file(kept).values())
+
+
+@RECIPES
+def test_fp16_follows_fp32_on_the_reference_operators(train, tmp_path, recipe):
+    """These are also the operators that a GPU runs."""
+    for precision in ("fp16", "fp32"):
+        train(precision, recipe, precision=precision, steps=4, batch_size=4, learning_rate=0.005)
+    half, full = ([line["loss"] for line in read_jsonl(tmp_path / name / "metrics.jsonl")] for name in ("fp16", "fp32"))
+    assert half == pytest.approx(full, rel=0.02)
+
+
+def test_a_model_needs_nothing_beside_it(work, source, tmp_path):
+    model = ttn_fast.load(shutil.copytree(work / "model", tmp_path / "alone"))
+    assert model.embed_texts("boats").argmax() == model.embed_images(source.parent / "images/sea-000.jpg").argmax()
