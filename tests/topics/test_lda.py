@@ -61,6 +61,7 @@ def test_the_fit_matches_gensim(source):
     settings = TopicSettings(count=6, passes=3, start="random")
     vocabulary, counts = count_corpus([record["text"] for record in read_jsonl(source)], 60, settings)
     lda = stock_lda(vocabulary, 6, settings.alpha)
+    lda.sync_state()  # gensim's first E-step otherwise leaves the words' prior out
     lda.update(as_gensim_reads(counts), passes=3)
     np.testing.assert_allclose(
         fit_lda(vocabulary, counts, settings, seed=0).topic_words_KV, lda.get_topics(), atol=1e-4
