@@ -82,6 +82,12 @@ def test_a_query_gets_its_articles_target(work, source):
     )
 
 
+def test_one_word_is_as_decided_as_a_paragraph_of_it(work):
+    word, paragraph = ttn_fast.load(work / "model").embed_texts(["boat", "boat " * 32])
+    np.testing.assert_array_equal(word, paragraph)
+    assert word.max() == pytest.approx((32 + 0.2) / (32 + 6 * 0.2), abs=1e-3)
+
+
 def test_the_seed_decides_and_the_threads_do_not(work, tmp_path, monkeypatch):
     monkeypatch.setattr(estep, "_TEXTS_PER_PIECE", 7)
     for name, seed, threads in [("a", 1, 1), ("b", 1, 4), ("c", 2, 4)]:

@@ -21,18 +21,28 @@ class TextModel:
     topic_words_KV: np.ndarray  # P(word | topic)
     word_weights_VK: np.ndarray  # what the E-step reads
     alpha: float
+    # A shorter text is read as if repeated to this many known words. Otherwise the prior drowns a query of two, and
+    # every search returns the same vague pictures.
+    shortest: int = 32
 
     @classmethod
     def load(cls, folder: Path) -> Self:
         stored = json.loads((folder / _DESCRIPTION).read_text(encoding="utf-8"))
         vocabulary = Vocabulary(stored["language"], frozenset(stored["stop_words"]), stored["words"], stored["forms"])
-        return cls(vocabulary, np.load(folder / _TOPIC_WORDS), np.load(folder / _WORD_WEIGHTS), stored["alpha"])
+        return cls(
+            vocabulary,
+            np.load(folder / _TOPIC_WORDS),
+            np.load(folder / _WORD_WEIGHTS),
+            stored["alpha"],
+            stored["shortest"],
+        )
 
     def save(self, folder: Path) -> None:
         words = self.vocabulary
         stored = {
             "method": "lda",
             "alpha": self.alpha,
+            "shortest": self.shortest,
             "language": words.language,
             "stop_words": sorted(words.stop_words),
         }
@@ -44,7 +54,10 @@ class TextModel:
 
     def topics(self, counts: Counts) -> np.ndarray:
         """Dense rows that sum to 1. A text with no known word gets equal topics."""
-        gamma = infer(counts, self.word_weights_VK, self.alpha).gamma
+        totals = np.concatenate([[0], np.cumsum(counts.counts, dtype=np.float64)])
+        repeats = np.maximum(1, self.shortest / np.maximum(1, np.diff(totals[counts.starts]))).astype(np.float32)
+        lengthened = counts._replace(counts=counts.counts * np.repeat(repeats, np.diff(counts.starts)))
+        gamma = infer(lengthened, self.word_weights_VK, self.alpha).gamma
         return gamma / gamma.sum(axis=1, keepdims=True)
 
     def embed_queries(self, texts: Sequence[str]) -> np.ndarray:
