@@ -1,5 +1,6 @@
 """Handing torch tensors to the Numba kernels, with no copy."""
 
+import os
 import threading
 from typing import Any
 
@@ -10,11 +11,13 @@ from torch import Tensor
 
 # Without OpenMP, Numba's thread pool aborts when two Python threads enter it at once.
 _one_launch = threading.Lock()
+_pool_owner: int | None = None  # GNU OpenMP does not survive a fork: Numba ends a child that uses its parent's pool
 
 
 def has_cpu_kernel(*tensors: Tensor) -> bool:
     """The Numba kernels take float32 and bfloat16 on the CPU. Everything else runs the reference."""
-    return all(tensor.is_cpu and tensor.dtype in (torch.float32, torch.bfloat16) for tensor in tensors)
+    fits = all(tensor.is_cpu and tensor.dtype in (torch.float32, torch.bfloat16) for tensor in tensors)
+    return fits and _pool_owner in (None, os.getpid())
 
 
 def accumulator(tensor: Tensor) -> Tensor:
@@ -31,7 +34,8 @@ def as_array(tensor: Tensor) -> np.ndarray:
 
 def launch(kernel: Any, *arguments: Any) -> Any:
     """Run a parallel kernel on as many threads as torch uses. On Linux the two share one OpenMP pool."""
-    threads = torch.get_num_threads()
+    global _pool_owner
+    threads, _pool_owner = torch.get_num_threads(), os.getpid()
     with _one_launch:
         numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
         if torch.get_num_threads() != threads:  # starting Numba's pool resets the shared count

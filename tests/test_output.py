@@ -69,3 +69,10 @@ def test_a_changed_manifest(tmp_path, edit, message):
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | edit))
     with pytest.raises(InputError, match=message):
         Artefact.open(tmp_path, "corpus")
+
+
+def test_overwrite_mends_damage_of_the_same_size(tmp_path):
+    write(tmp_path)
+    (tmp_path / "data").write_text("CONTENT")
+    write(tmp_path, overwrite=True)
+    assert (tmp_path / "data").read_text() == "content"

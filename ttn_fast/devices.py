@@ -12,13 +12,14 @@ from ttn_fast.threads import thread_limit
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
+_threads_before_limit: int | None = None
 
-def choose_device(name: str = "auto") -> torch.device:
-    if limit := thread_limit():
-        torch.set_num_threads(limit)
+
+def choose_device(name: str | torch.device = "auto") -> torch.device:
+    _follow_thread_limit()
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
-    kind, _, number = name.lower().partition(":")
+    kind, _, number = str(name).lower().partition(":")
     if kind == "cpu" and not number:
         return torch.device("cpu")
     if kind != "cuda" or not (number or "0").isdecimal():
@@ -60,6 +61,16 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(m_mmap_max, 0)
         libc.mallopt(m_trim_threshold, 2**31 - 1)
+
+
+def _follow_thread_limit() -> None:
+    global _threads_before_limit
+    if limit := thread_limit():
+        _threads_before_limit = _threads_before_limit or torch.get_num_threads()
+        torch.set_num_threads(limit)
+    elif _threads_before_limit:
+        torch.set_num_threads(_threads_before_limit)
+        _threads_before_limit = None
 
 
 @functools.cache

@@ -12,6 +12,7 @@ from ttn_fast.errors import InputError
 PathLike = str | os.PathLike[str]
 
 MARKER = ".ttn-output"  # in every folder that ttn-fast writes, from the first moment
+_OUTPUT_SUFFIXES = {".bin", ".damaged", ".json", ".jsonl", ".npy", ".parquet", ".safetensors", ".ttn"}
 
 
 def sync(path: Path) -> None:
@@ -20,9 +21,9 @@ def sync(path: Path) -> None:
 
 
 @contextmanager
-def atomic(path: Path) -> Iterator[Path]:
-    """A path to write to, which replaces `path` once it is whole and on disk."""
-    temporary = path.with_name(f".{path.name}.partial")
+def atomic(path: Path, scratch: Path | None = None) -> Iterator[Path]:
+    """A path to write to, in `scratch` or beside `path`, which replaces `path` once it is whole and on disk."""
+    temporary = (scratch or path.parent) / f".{path.name}.partial"
     try:
         yield temporary
         sync(temporary)
@@ -44,7 +45,11 @@ def existing(path: PathLike) -> Path:
 
 def as_paths(paths: PathLike | Iterable[PathLike]) -> list[Path]:
     """One path or several, as a list."""
-    return [Path(paths)] if isinstance(paths, str | os.PathLike) else [Path(path) for path in paths]
+    listed = list(paths) if isinstance(paths, Iterable) and not isinstance(paths, str | bytes) else [paths]
+    for path in listed:
+        if not isinstance(path, str | os.PathLike):
+            raise InputError(f"Expected a path or a list of paths, not {type(path).__name__}. Save it to a file first.")
+    return [Path(path) for path in listed]
 
 
 def walk(folder: Path) -> Iterator[list[Path]]:
@@ -54,11 +59,15 @@ def walk(folder: Path) -> Iterator[list[Path]]:
         raise InputError(f"Cannot read the folder {error.filename}: {error.strerror}.")
 
     seen = set()  # links may lead to a folder twice, or in a circle
+    outputs = set()
     for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
-        if MARKER in names or (real := os.path.realpath(parent)) in seen:
+        if (real := os.path.realpath(parent)) in seen:
             folders.clear()
             continue
         seen.add(real)
+        if MARKER in names or Path(parent).parent in outputs:  # the user's own files may lie there too
+            outputs.add(Path(parent))
+            names = [name for name in names if Path(name).suffix not in _OUTPUT_SUFFIXES]
         folders[:] = sorted(name for name in folders if not name.startswith("."))
         yield [Path(parent, name) for name in sorted(names) if not name.startswith(".")]
 

@@ -3,9 +3,9 @@
 import hashlib
 import os
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,7 @@ class Plan:
 
     settings: dict[str, Any]
     inputs: dict[str, str]  # name → fingerprint
+    links: dict[str, Path] = field(default_factory=dict, compare=False)  # where those that are artefacts lie
 
     @classmethod
     def of(cls, artefact: Artefact) -> "Plan":
@@ -60,42 +61,41 @@ class Output:
         problems = plan.differences(Plan.of(self.previous))
         if damaged := self.previous.damaged_file():
             problems.append(f"{damaged.name} is missing or cut off")
+        elif self.overwrite and not problems:  # the way to mend a file that is damaged, but of the right size
+            files = [self.path / name for name in self.previous.files]
+            problems += ["it is damaged"] if _fingerprint(plan, files) != self.previous.fingerprint else []
         if problems:
             self.refuse_unless_overwriting(problems)
             return None
         say(f"{self.path} is up to date.")
-        return self.previous
+        inputs = self._inputs(plan)  # one may have been renamed
+        return self.previous if inputs == self.previous.inputs else _seal(replace(self.previous, inputs=inputs))
 
     def refuse_unless_overwriting(self, problems: Sequence[str]) -> None:
         if not self.overwrite:
             raise InputError(f"{self.path} holds another result: {'; '.join(problems)}. {_WAY_OUT}")
 
-    def publish(self, plan: Plan, summary: dict[str, Any], links: Mapping[str, Path] = {}) -> Artefact:
-        """Move the staged files in, and write the manifest last. `links` says where the plan's inputs are."""
+    def publish(self, plan: Plan, summary: dict[str, Any]) -> Artefact:
+        """Move the staged files in, and write the manifest last."""
         staged = sorted(self.staging.iterdir())
-        inputs = {name: {"fingerprint": fingerprint} for name, fingerprint in plan.inputs.items()}
-        for name, path in links.items():
-            inputs[name]["path"] = Path(os.path.relpath(path.resolve(), self.path.resolve())).as_posix()
-        manifest: dict[str, Any] = {
-            "kind": self.kind,
-            "fingerprint": digest([plan.settings, *map_ahead(_sync_and_hash, staged)]),
-            "settings": plan.settings,
-            "inputs": inputs,
-            "summary": summary,
-            "files": {file.name: file.stat().st_size for file in staged},
-        }
+        fingerprint, sizes = _fingerprint(plan, staged), {file.name: file.stat().st_size for file in staged}
         (self.path / MANIFEST).unlink(missing_ok=True)
         for name in self.previous.files if self.previous else ():
             (self.path / Path(name).name).unlink(missing_ok=True)
         for file in staged:
             file.replace(self.path / file.name)
-        write_json(self.path / MANIFEST, {"format": FORMAT, **manifest, "checksum": digest(manifest)})
-        return Artefact(self.path, **manifest)
+        return _seal(Artefact(self.path, self.kind, fingerprint, plan.settings, self._inputs(plan), summary, sizes))
+
+    def _inputs(self, plan: Plan) -> dict[str, dict[str, str]]:
+        inputs = {name: {"fingerprint": fingerprint} for name, fingerprint in plan.inputs.items()}
+        for name, path in plan.links.items():
+            inputs[name]["path"] = Path(os.path.relpath(path.resolve(), self.path.resolve())).as_posix()
+        return inputs
 
 
 @contextmanager
 def open_output(out: PathLike, kind: Kind, overwrite: bool, reads: Sequence[Path]) -> Iterator[Output]:
-    """Claim `out`. A failure leaves what was there, and `overwrite` deletes only files that ttn-fast wrote."""
+    """Claim `out`. A failure leaves what was there, and `overwrite` leaves files of other names alone."""
     path = Path(out)
     for source in reads:
         if source.resolve().is_relative_to(path.resolve()):
@@ -157,6 +157,16 @@ def _previous(path: Path, kind: Kind, overwrite: bool) -> Artefact | None:
 
 def _names(path: Path) -> set[str]:
     return {entry.name for entry in path.iterdir()} - {_LOCK, ".DS_Store"}
+
+
+def _seal(artefact: Artefact) -> Artefact:
+    manifest = {key: value for key, value in vars(artefact).items() if key != "path"}
+    write_json(artefact.path / MANIFEST, {"format": FORMAT, **manifest, "checksum": digest(manifest)})
+    return artefact
+
+
+def _fingerprint(plan: Plan, files: Sequence[Path]) -> str:
+    return digest([plan.settings, *map_ahead(_sync_and_hash, files)])
 
 
 def _sync_and_hash(path: Path) -> tuple[str, str]:

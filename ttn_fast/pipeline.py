@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,10 +12,12 @@ from ttn_fast import recipes
 from ttn_fast.artefact import Artefact
 from ttn_fast.corpus import ingest as ingesting
 from ttn_fast.corpus.sources.base import ReadOptions
+from ttn_fast.embed.inputs import Inputs
 from ttn_fast.errors import InputError
 from ttn_fast.files import PathLike, as_paths
 from ttn_fast.progress import say
 from ttn_fast.topics.targets import Targets
+from ttn_fast.topics.words import stop_words
 
 if TYPE_CHECKING:
     import torch
@@ -122,7 +125,8 @@ def run(
     from ttn_fast.devices import choose_device
     from ttn_fast.embed.build import build_index
 
-    choose_device(device), _checked(seed)  # fail now, not after hours of ingest
+    # Fail now, not after hours of ingest.
+    choose_device(device), _checked(seed), stop_words(recipes.resolve(recipe, settings).topics.language)
     corpus, targets, model, index = (Path(out, name) for name in ("corpus", "targets", "model", "index"))
     shared: dict[str, Any] = {"recipe": recipe, "settings": settings, "overwrite": overwrite}
     results = {}
@@ -153,13 +157,15 @@ def _training_recipe(
 def _is_outdated(index: Path) -> bool:
     """Whether this is `run`'s own index, left behind by a model that has trained on. Remaking it loses nothing."""
     with suppress(InputError):
-        stored, corpus = Artefact.open(index, "index"), Artefact.open(index.with_name("corpus"), "corpus")
-        own_inputs = stored.inputs["model"]["path"] == "../model" and stored.summary["articles"] > 0
-        return own_inputs and stored.settings["layer"] == "prob" and stored.summary["rows"] == corpus.summary["images"]
+        stored, (own_input, _, _) = Artefact.open(index, "index"), Inputs([index.with_name("corpus")]).survey()
+        has_own_inputs = (
+            stored.inputs["model"]["path"] == "../model" and stored.inputs["input"]["fingerprint"] == own_input
+        )
+        return has_own_inputs and stored.settings == {"layer": "prob", "precision": "auto"}
     return False
 
 
 def _checked(seed: int) -> int:
-    if not 0 <= seed < 2**32:
-        raise InputError(f"The seed must be from 0 to {2**32 - 1}, not {seed}.")
-    return seed
+    if not (isinstance(seed, Integral) and 0 <= seed < 2**32):
+        raise InputError(f"The seed must be from 0 to {2**32 - 1}, not {seed!r}.")
+    return int(seed)

@@ -38,7 +38,7 @@ class Progress:
             redirect_stdout=False,
             transient=True,
         )
-        self._task = self._bar.add_task("", total=total, completed=done)
+        self._task = self._bar.add_task("starting", total=total, completed=done)
         self.note = ""
 
     def __enter__(self) -> Self:

@@ -34,7 +34,7 @@ class Recipe:
         known = [name for section in self.sections().values() for name in section.by_name()]
         for name in values:
             if name not in known:
-                raise InputError(f"There is no setting {name}.{suggestion(name, known)} docs/settings.md lists them.")
+                raise InputError(f"There is no setting {name}.{suggestion(name, known)}")
         sections: dict[str, Any] = {name: section.changed(values) for name, section in self.sections().items()}
         return Recipe(self.name, **sections)
 
@@ -101,7 +101,7 @@ def _read(recipe: PathLike | None) -> tuple[str | None, dict[str, Any]]:
     try:
         tables = tomllib.loads(Path(recipe).read_text(encoding="utf-8-sig"))
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{recipe} is not TOML in UTF-8: {error}. docs/settings.md has an example.") from None
+        raise InputError(f"{recipe} is not TOML in UTF-8: {error}.") from None
     base = tables.pop("base", None)
     if base is not None and str(base) not in RECIPES:
         raise InputError(f"{recipe}: base {base!r} is no recipe. {choices}.")

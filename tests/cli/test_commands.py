@@ -39,6 +39,15 @@ def test_run_embeds_again_after_its_model_trains_on(ttn, source, tmp_path):
     assert ttn("search", tmp_path / "index", "--text", "boat").status == 0
 
 
+def test_run_keeps_an_index_that_the_user_made_otherwise(ttn, source, tmp_path):
+    command = ["run", source, "--out", tmp_path, *TINY_FLAGS]
+    ttn(*command)
+    ttn(
+        "embed", tmp_path / "model", tmp_path / "corpus", "--out", tmp_path / "index", "--precision=fp32", "--overwrite"
+    )
+    assert "precision was fp32" in ttn(*command).err
+
+
 def test_the_demo_says_that_it_is_synthetic_and_finds_its_subjects(ttn, tmp_path):
     finished = ttn("demo", "--out", tmp_path, "--json")
     subjects = [{hit["title"].split()[0] for hit in hits} for hits in finished.json["searches"].values()]
@@ -68,6 +77,9 @@ def test_doctor_reports_a_broken_part_and_checks_the_rest(ttn, monkeypatch):
         ("run {source} --out new --recipe smal", "Did you mean small?"),
         ("run {source} --out new --device cuda:99", "--device cpu"),
         ("run {source} --out new --seed -1", "seed must be from 0"),
+        ("run {source} --out new --set topics.language=xx", "'xx' is unknown"),
+        ("ingest {source} {source} --out new", "given twice"),
+        ("ingest corpus --out new", "own output"),
         ("topics . --out new", "Did you mean corpus?"),
         ("topics corpus --out corpus --overwrite", "holds the input"),
         ("topics corpus --out new --set topics.language=xx", "'xx' is unknown"),

@@ -128,3 +128,8 @@ def test_too_many_pixels_is_refused_from_the_header(side):
     header = b"IHDR" + struct.pack(">II", side, side) + png[24:29]
     with pytest.raises(Unusable, match="too large"):
         pack_picture(png[:12] + header + struct.pack(">I", zlib.crc32(header)) + png[33:])
+
+
+@pytest.mark.parametrize("format", ["PNG", "WEBP"])
+def test_broken_exif_is_ignored(format):
+    assert_shows(saved(halves(), format, exif=b"Exif\0\0not a TIFF", lossless=True), RED, BLUE)

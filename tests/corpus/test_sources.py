@@ -42,6 +42,7 @@ AS_PEOPLE_SAVE_IT = {
     "separator hint": "sep=,\n" + CLEAN,
     "empty rows": CLEAN.replace("\nb", "\n\n,\n  \nb") + ",\n",
     "empty columns": ',image,caption,\n,a.jpg,"A café, open",\n,b #1 50%.jpg,"Two\nlines",\n',
+    "line break in the header": CLEAN.replace("image,", '"image\n",'),
     "joined files": CLEAN.replace("\nb", "\n\ufeffimage,caption\nb"),
 }
 
@@ -87,7 +88,7 @@ def test_an_id_or_title_identifies_the_article(column, tmp_path):
     assert [article.name for article in items(path)] == ["7", "3"]
 
 
-@pytest.mark.parametrize("cell", ['"[""a.jpg"", ""b.jpg""]"', "\"['a.jpg', 'b.jpg']\""])
+@pytest.mark.parametrize("cell", ['"[""a.jpg"", ""b.jpg""]"', "\"['a.jpg', 'b.jpg']\"", "['a.jpg' 'b.jpg']"])
 def test_a_list_of_images_in_a_cell(cell, tmp_path):
     assert read(table(tmp_path, f"text,images\nhello,{cell}\n")) == [("hello", ["a.jpg", "b.jpg"])]
 
@@ -131,6 +132,7 @@ def test_a_malformed_row_is_dropped_by_its_line(tmp_path):
         ("t.csv", 'image,text\na.jpg,x\nb.jpg,"open\nc.jpg,y\n', "line 3: a quotation mark"),
         ("t.csv", CLEAN.encode("cp1252"), "not UTF-8.*--encoding"),
         ("t.csv", CLEAN.encode("utf-16"), "not UTF-8.*--encoding"),
+        ("t.csv", "id,image,text\n1.23457E+17,a.jpg,x\n", "rounded the id"),
         ("t.csv", "", "is empty"),
         ("t.json", '[\n{"text": "x"}]', "not JSON Lines"),
         ("t.parquet", "PAR1 and no more", "damaged"),
@@ -161,3 +163,35 @@ def test_a_folder_of_pairs(tmp_path):
     ]  # fmt: skip
     assert articles[1].pictures[0].credit["license"] == "CC0"
     assert [item.name for item in found if isinstance(item, Dropped)] == ["notes.doc"]
+
+
+@pytest.mark.parametrize("separator", "\t,")
+def test_two_stray_quotation_marks_swallow_no_rows(tmp_path, separator):
+    for name in "abc":
+        picture(tmp_path / f"{name}.jpg")
+    path = table(tmp_path, 'image,text\na.jpg,"Hello\nb.jpg,middle\nc.jpg,nails of 7"\n'.replace(",", separator))
+    if separator == ",":
+        with pytest.raises(InputError, match=r"line 2: a quotation mark.*row of b\.jpg"):
+            read(path)
+    else:
+        assert read(path) == [('"Hello', ["a.jpg"]), ("middle", ["b.jpg"]), ('nails of 7"', ["c.jpg"])]
+
+
+def test_empty_header_cells_hide_no_unquoted_comma(tmp_path):
+    assert [item.reason for item in items(table(tmp_path, "image,text,,\na.jpg,red, white,\n"))] == ["malformed_row"]
+
+
+def test_the_first_alias_with_a_value_counts(tmp_path):
+    path = write_jsonl(tmp_path / "t.jsonl", [{"text": "", "caption": "x", "image": None, "images": ["a.jpg"]}])
+    assert read(path) == [("x", ["a.jpg"])]
+
+
+def test_a_placeholder_id_joins_nothing(tmp_path):
+    assert len(read(table(tmp_path, "id,image,text\nN/A,a.jpg,one\nN/A,b.jpg,two\n"))) == 2
+
+
+def test_the_users_files_beside_an_output_are_still_read(tmp_path):
+    picture(tmp_path / "pairs/out/a.jpg")
+    for name in ("a.txt", ".ttn-output", "manifest.json"):
+        (tmp_path / "pairs/out" / name).write_text("mine")
+    assert read(tmp_path / "pairs") == [("mine", ["out/a.jpg"])]

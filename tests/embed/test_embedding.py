@@ -67,3 +67,17 @@ def test_the_network_fine_tunes_on_batches_and_embedding_follows(model, work, tm
         optimiser.step()
     assert losses[-1] < 0.7 * losses[0]
     assert not np.allclose(model.embed_images(tmp_path / "a.jpg"), before, atol=0.01)
+
+
+def test_a_new_head_and_torchs_own_arguments(work):
+    network = ttn_fast.load(work / "model", device=torch.device("cpu")).network
+    images = next(ttn_fast.batches(work / "targets", settings=TINY, seed=np.int64(1), device="cpu")).images
+    network.fc8 = torch.nn.Identity()
+    assert torch.equal(network(images), network.features(images, "fc7"))
+
+
+def test_what_is_no_text_or_path_is_named(model):
+    with pytest.raises(ttn_fast.InputError, match="not float"):
+        model.embed_texts(["boat", float("nan")])
+    with pytest.raises(ttn_fast.InputError, match="not ndarray"):
+        model.embed_images([np.zeros((9, 9, 3))])

@@ -1,4 +1,5 @@
 import math
+import multiprocessing
 
 import pytest
 import torch
@@ -54,3 +55,14 @@ def test_strided_inputs():
 def test_shapes_must_agree():
     with pytest.raises(InputError, match=r"\[4, 5\] and \[4, 6\]"):
         sigmoid_cross_entropy(torch.zeros(4, 5), torch.zeros(4, 6))
+
+
+def test_it_works_in_a_forked_child():
+    def check():
+        torch.set_num_threads(1)
+        assert sigmoid_cross_entropy(torch.zeros(1, 1), torch.zeros(1, 1)).item() == pytest.approx(math.log(2))
+
+    sigmoid_cross_entropy(torch.zeros(1, 1), torch.zeros(1, 1))
+    (child := multiprocessing.get_context("fork").Process(target=check)).start()
+    child.join()
+    assert child.exitcode == 0

@@ -93,3 +93,14 @@ def test_annotate(work, source):
     (image,) = ttn_fast.annotate(work / "model", source.parent / "images/space-005.jpg")["images"]
     assert {"planet", "comet"} <= set(image["words"])
     assert image["topics"][0]["topic"] == ttn_fast.load(work / "model").embed_texts("planet").argmax()
+
+
+def test_embedding_again_follows_a_renamed_model(work, tmp_path):
+    moved = shutil.copytree(work, tmp_path / "moved")
+    ttn_fast.build_index((moved / "model").rename(moved / "best"), moved / "corpus", moved / "index")
+    assert found(moved / "index", text="boat") == found(work / "index", text="boat")
+
+
+def test_ignored_words_are_named(work, capsys):
+    assert found(work / "index", text="quokka boat") == found(work / "index", text="boat")
+    assert "does not know them: quokka." in capsys.readouterr().err

@@ -4,6 +4,7 @@ from ttn_fast import InputError
 from ttn_fast.topics.counting import count_corpus
 from ttn_fast.topics.lda import as_counts
 from ttn_fast.topics.settings import TopicSettings
+from ttn_fast.topics.words import count_forms
 
 KEEP_ALL = TopicSettings(min_articles=1, max_share=1)
 
@@ -37,3 +38,7 @@ def test_a_query_is_counted_as_the_corpus_was():
 def test_no_words_left(texts):
     with pytest.raises(InputError, match="Too few words"):
         counted(texts, TopicSettings())
+
+
+def test_combining_marks_belong_to_their_word():
+    assert list(count_forms("हिन्दी भाषा, İstanbul")) == ["हिन्दी", "भाषा", "istanbul"]

@@ -152,3 +152,14 @@ def test_fp16_follows_fp32_on_the_reference_operators(train, tmp_path, recipe):
 def test_a_model_needs_nothing_beside_it(work, source, tmp_path):
     model = ttn_fast.load(shutil.copytree(work / "model", tmp_path / "alone"))
     assert model.embed_texts("boats").argmax() == model.embed_images(source.parent / "images/sea-000.jpg").argmax()
+
+
+def test_raising_steps_without_a_checkpoint_is_refused(train, tmp_path):
+    train(steps=3)
+    shutil.rmtree(tmp_path / "model/checkpoints")
+    with pytest.raises(ttn_fast.InputError, match="checkpoints are gone"):
+        train()
+
+
+def test_every_file_is_as_readable_as_the_umask_says(work):
+    assert len({path.stat().st_mode for path in (work / "model").rglob("[!.]*") if path.is_file()}) == 1

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 import click
 
@@ -10,13 +11,21 @@ from ttn_fast.errors import InputError, TrainingError
 from ttn_fast.progress import say
 
 
-class _InOrderOfUse(click.Group):
+class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
+        """In order of use."""
         return list(self.commands)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except KeyboardInterrupt:
+            say("\nStopped. What was finished is kept, and the same command goes on from there.")
+            ctx.exit(1)
 
 
 @click.group(
-    cls=_InOrderOfUse,
+    cls=_Commands,
     commands=[
         module.command for module in (demo, run, ingest, topics, train, embed, search, annotate, evaluate, doctor)
     ],

@@ -37,6 +37,9 @@ def ingest(
 ) -> Artefact:
     if not paths:
         raise InputError("Give at least one source: a table or a folder.")
+    for path, count in Counter(path.resolve() for path in paths).items():
+        if count > 1:
+            raise InputError(f"{path} is given twice, which would double its articles. Name it once.")
     with open_output(out, "corpus", overwrite, reads=[existing(path) for path in paths]) as output:
         with ExitStack() as stack:
             sources = [stack.enter_context(open_source(path, options, output.staging)) for path in paths]

@@ -98,8 +98,7 @@ def _check(image: Image.Image, settings: IngestSettings) -> None:
 
 
 def _as_shown(image: Image.Image) -> Image.Image:
-    turn = _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    profile = image.info.get("icc_profile")
+    turn, profile = _turn(image), image.info.get("icc_profile")
     if image.mode.startswith("I") or image.mode == "F":
         image = _to_eight_bits(image)
     grey = image.mode in ("1", "L", "LA")
@@ -116,6 +115,13 @@ def _as_shown(image: Image.Image) -> Image.Image:
     to_srgb = _colour_transform(profile, image.mode) if isinstance(profile, bytes) else None
     image = to_srgb.apply(image) if to_srgb else image.convert("RGB")
     return image if turn is None else image.transpose(turn)
+
+
+def _turn(image: Image.Image) -> Image.Transpose | None:
+    try:
+        return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # a browser shows a picture with broken EXIF as it is stored
+        return None
 
 
 def _to_eight_bits(image: Image.Image) -> Image.Image:

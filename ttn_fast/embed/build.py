@@ -44,9 +44,8 @@ def build_index(
     sources = Inputs(paths)
     with open_output(out, "index", overwrite, reads=[trained.path, *paths]) as output:
         fingerprint, pictures, other_files = sources.survey()
-        plan = Plan(
-            {"layer": check_layer(layer), "precision": precision}, {"model": trained.fingerprint, "input": fingerprint}
-        )
+        settings = {"layer": check_layer(layer), "precision": precision}
+        plan = Plan(settings, {"model": trained.fingerprint, "input": fingerprint}, {"model": trained.path})
         if finished := output.up_to_date(plan):
             return finished.summary
 
@@ -66,7 +65,7 @@ def build_index(
 
         summary = {"rows": images.rows, "dimensions": images.dimensions, "layer": layer, "articles": articles}
         summary |= {"skipped": pictures - images.rows, "other_files": other_files}
-        return output.publish(plan, summary, links={"model": trained.path}).summary
+        return output.publish(plan, summary).summary
 
 
 def article_topics(

@@ -1,6 +1,7 @@
 """`ttn eval pairs`: do unseen articles and their own images find each other?"""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -20,7 +21,7 @@ from ttn_fast.embed.model import new_encoder
 from ttn_fast.errors import InputError
 from ttn_fast.evaluate.ranks import pair_ranks, scores
 from ttn_fast.files import PathLike, as_paths
-from ttn_fast.progress import Progress
+from ttn_fast.progress import Progress, say
 from ttn_fast.topics.text_model import TextModel
 
 
@@ -43,6 +44,9 @@ def evaluate_pairs(
         else:
             options = ReadOptions(format, text_column, image_column, encoding)
             corpus = ingest(paths, Path(scratch), IngestSettings(), options, overwrite=False)
+        with suppress(InputError):  # a model may have moved away from its corpus
+            if trained.input("targets").inputs["corpus"]["fingerprint"] == corpus.fingerprint:
+                say("The model was trained on this data, so these scores flatter it.")
         return _score(encoder, TextModel.load(trained.path), Corpus(corpus).require_images())
 
 

@@ -5,15 +5,18 @@ from pathlib import Path
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from ttn_fast.artefact import Artefact
+from ttn_fast.artefact import FORMAT, Artefact
 from ttn_fast.model.caffenet import CaffeNet
 from ttn_fast.model.settings import ModelSettings
 
 WEIGHTS = "model.safetensors"
 
 
-def save_weights(weights: dict[str, Tensor], folder: Path) -> None:
-    save_file({name: tensor.cpu().contiguous() for name, tensor in weights.items()}, folder / WEIGHTS)
+def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
+    path.touch()
+    usual_mode = path.stat().st_mode  # safetensors makes files that only their owner can read
+    save_file({name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, path, {"ttn-fast": str(FORMAT)})
+    path.chmod(usual_mode)
 
 
 def load_network(model: Artefact) -> CaffeNet:

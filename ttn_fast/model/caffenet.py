@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from ttn_fast.kernels.bias_relu_pool_lrn import Pool, bias_relu_pool_lrn
 from ttn_fast.kernels.crop_flip_normalise import CELL, PACKED_CHANNELS, pack
 from ttn_fast.kernels.dropout import dropout
+from ttn_fast.kernels.tensors import accumulator
 from ttn_fast.model.settings import ModelSettings, check_layer
 
 _POOL = Pool(window=3, stride=2)
@@ -54,8 +55,8 @@ class CaffeNet(nn.Module):
         return F.logsigmoid(values).softmax(1) if layer == "prob" else values
 
     def compute_in(self, dtype: torch.dtype) -> Self:
-        for parameter in self.parameters():
-            if parameter.ndim > 1 and parameter is not self.fc8.weight:
+        for name, parameter in self.named_parameters():
+            if parameter.ndim > 1 and not name.startswith("fc8."):
                 parameter.data = parameter.data.to(dtype)
         return self
 
@@ -71,7 +72,7 @@ class CaffeNet(nn.Module):
                 x = dropout(x, self.settings.dropout, 2 * self.seed + stream, self.step)
         if self.training:
             self.step += 1
-        yield "prob", self.fc8(x.to(self.fc8.weight.dtype))
+        yield "prob", self.fc8(accumulator(x))
 
     def _conv1(self, images: Tensor) -> Tensor:
         if images.shape[1] != PACKED_CHANNELS:

@@ -12,6 +12,8 @@ from ttn_fast.embed.model import Model
 from ttn_fast.errors import InputError
 from ttn_fast.files import PathLike
 from ttn_fast.kernels.kl_topk import kl_topk, nearest_first
+from ttn_fast.progress import say
+from ttn_fast.topics.text_model import TextModel
 
 _TopK = Callable[[np.ndarray, np.ndarray, int], tuple[np.ndarray, np.ndarray]]
 
@@ -33,7 +35,7 @@ def search(
     if k < 1:
         raise InputError(f"-k must be 1 or more, not {k}.")
     stored = Artefact.open(index, "index")
-    model = Model(stored.input("model"), device, stored.settings["precision"])
+    trained = stored.input("model")
     collection, layer = Collection(stored, find), stored.settings["layer"] if find == "images" else "prob"
     if not collection:
         raise InputError(f"{index} holds no articles. Embed a corpus, as `ttn ingest` writes it, to find articles.")
@@ -42,7 +44,10 @@ def search(
             f"{index} holds {layer} features, which only an image can search. For texts, embed with --layer prob."
         )
 
-    query = model.embed_images([image], layer) if image is not None else model.embed_texts([text or ""])
+    if image is not None:
+        query = Model(trained, device, stored.settings["precision"]).embed_images([image], layer)
+    else:
+        query = _embed_text(TextModel.load(trained.path), text or "")
     # Between a text and an image it is always KL(text ‖ image), whichever is the query.
     top_k = partial(kl_topk, reverse=image is not None and find == "articles") if layer == "prob" else _cosine_topk
     distances, rows = _across_shards(top_k, query, collection, k)
@@ -51,6 +56,13 @@ def search(
         for row, distance in zip(collection.rows(rows.tolist()), distances.tolist(), strict=True)
     ]
     return {"measure": "kl" if layer == "prob" else "cosine", "results": results}
+
+
+def _embed_text(model: TextModel, text: str) -> np.ndarray:
+    query = model.embed_queries([text])
+    if unknown := model.vocabulary.unknown(text):
+        say(f"Ignored, as the model does not know them: {', '.join(unknown[:20])}.")
+    return query
 
 
 def _across_shards(top_k: _TopK, query: np.ndarray, collection: Collection, k: int) -> tuple[np.ndarray, np.ndarray]:

@@ -26,7 +26,7 @@ def fit_topics(corpus_path: PathLike, out: PathLike, settings: TopicSettings, se
             f"{source.path} has too few articles for a topic model: {articles}. "
             f"Ingest at least {MIN_ARTICLES}; clear topics take hundreds."
         )
-    plan = Plan(settings.by_name() | {"seed": seed}, {"corpus": source.fingerprint})
+    plan = Plan(settings.by_name() | {"seed": seed}, {"corpus": source.fingerprint}, {"corpus": source.path})
     with open_output(out, "targets", overwrite, reads=[source.path]) as output:
         if finished := output.up_to_date(plan):
             return finished
@@ -50,4 +50,4 @@ def fit_topics(corpus_path: PathLike, out: PathLike, settings: TopicSettings, se
             "vocabulary": len(vocabulary.words),
             "topics": model.top_words(model.topic_words_KV),
         }
-        return output.publish(plan, summary, links={"corpus": source.path})
+        return output.publish(plan, summary)

@@ -62,6 +62,9 @@ class TextModel:
 
     def embed_queries(self, texts: Sequence[str]) -> np.ndarray:
         """As `topics`, but a text with no known word is refused."""
+        for text in texts:
+            if not isinstance(text, str):
+                raise InputError(f"A text must be a string, not {type(text).__name__}: {text!r:.80}.")
         counts = self.vocabulary.count(texts)
         for row in np.flatnonzero(~counts.has_words).tolist():
             unknown = self.vocabulary.unknown(texts[row])

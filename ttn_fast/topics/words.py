@@ -1,5 +1,6 @@
 """The paper's text cleaning: drop punctuation and stop words, and lemmatise."""
 
+import functools
 import re
 import unicodedata
 from collections import Counter
@@ -8,7 +9,7 @@ from importlib import resources
 
 from ttn_fast.errors import InputError
 
-_WORD = re.compile(r"[^\W\d_]{2,}")
+_ASCII_WORD = re.compile(r"[a-z]{2,}")
 _LONGEST_WORD = 64
 
 # Common English words to which simplemma's dictionary gives a rare or archaic lemma, or none.
@@ -17,7 +18,15 @@ _CORRECTIONS = {"en": {"playing": "play", "singing": "sing", "sitting": "sit", "
 
 def count_forms(text: str) -> Counter[str]:
     """The text's words as written, in lower case."""
-    return Counter(_WORD.findall(unicodedata.normalize("NFKC", text).lower()))
+    text = unicodedata.normalize("NFKC", text).replace("İ", "i").lower()
+    return Counter((_ASCII_WORD if text.isascii() else _any_word()).findall(text))
+
+
+@functools.cache
+def _any_word() -> re.Pattern[str]:
+    """To `re`, a combining mark is no part of a word, which would cut Hindi at every vowel."""
+    marks = "".join(char for char in map(chr, range(0x300, 0xFE00)) if unicodedata.category(char) in ("Mn", "Mc"))
+    return re.compile(rf"[^\W\d_](?:[^\W\d_]+|[{marks}])+")
 
 
 def lemma(form: str, language: str, stop_words: Set[str]) -> str | None:

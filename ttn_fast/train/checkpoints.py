@@ -3,31 +3,30 @@
 from pathlib import Path
 
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor
 
-from ttn_fast.artefact import FORMAT
 from ttn_fast.errors import TrainingError
 from ttn_fast.files import atomic
+from ttn_fast.model.bundle import save_tensors
 from ttn_fast.progress import say
 
 _KEPT = 2
 
 
 class Checkpoints:
-    def __init__(self, model_folder: Path) -> None:
-        self._folder = model_folder / "checkpoints"
+    def __init__(self, model_folder: Path, scratch: Path) -> None:
+        self._folder, self._scratch = model_folder / "checkpoints", scratch
+
+    def __len__(self) -> int:
+        return len(self._paths())
 
     def save(self, step: int, state: dict[str, Tensor]) -> None:
         self._folder.mkdir(exist_ok=True)
         path = self._folder / f"step-{step:09}.safetensors"
         try:
-            with atomic(path) as temporary:
-                save_file(
-                    {name: tensor.cpu().contiguous() for name, tensor in state.items()},
-                    temporary,
-                    {"format": str(FORMAT)},
-                )
+            with atomic(path, self._scratch) as temporary:
+                save_tensors(state, temporary)
         except (OSError, SafetensorError) as error:
             raise TrainingError(
                 f"Cannot write {path}: {error}. The same command resumes from the one before."
@@ -48,4 +47,4 @@ class Checkpoints:
             path.unlink()
 
     def _paths(self) -> list[Path]:
-        return sorted(self._folder.glob("step-*.safetensors"))
+        return sorted(self._folder.glob(f"step-{'[0-9]' * 9}.safetensors"))

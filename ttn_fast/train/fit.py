@@ -10,7 +10,7 @@ from ttn_fast.feed.loaders import choose_loader
 from ttn_fast.feed.samples import SampleStream, split
 from ttn_fast.feed.settings import FeedSettings
 from ttn_fast.files import PathLike
-from ttn_fast.model.bundle import save_weights
+from ttn_fast.model.bundle import WEIGHTS, save_tensors
 from ttn_fast.model.settings import ModelSettings
 from ttn_fast.model.start import new_network
 from ttn_fast.output import Plan, open_output
@@ -44,14 +44,15 @@ def fit_model(
     plan = Plan(
         {name: settings[name] for name in settings if name not in resume.FREE_TO_CHANGE},
         {"targets": source.fingerprint},
+        {"targets": source.path},
     )
 
     with open_output(out, "model", overwrite, reads=[source.path, targets.corpus.artefact.path]) as output:
-        if output.previous and Plan.of(output.previous) == plan and not output.previous.damaged_file():
-            say(f"{output.path} is up to date.")
-            return output.previous
-        checkpoints = Checkpoints(output.path)
-        if not resume.continues(output, plan):
+        is_whole = output.previous and Plan.of(output.previous) == plan and not output.previous.damaged_file()
+        if is_whole and (finished := output.up_to_date(plan)):
+            return finished
+        checkpoints = Checkpoints(output.path, output.staging)
+        if not resume.continues(output, plan, bool(checkpoints)):
             checkpoints.keep_newest(0)
         resume.record(output.path, plan, recipe)
 
@@ -78,7 +79,7 @@ def fit_model(
         with Metrics(output.path, done) as metrics:
             loop.run(done, steps, checkpoints, metrics)
 
-        save_weights(learner.weights(), output.staging)
+        save_tensors(learner.weights(), output.staging / WEIGHTS)
         for name in text_model.FILES:
             shutil.copyfile(source.path / name, output.staging / name)
         summary = {
@@ -89,6 +90,6 @@ def fit_model(
             "device": describe_device(device),
         }
         summary |= {"images": len(images), "images_held_out": len(held_out), "images_without_known_words": wordless}
-        finished = output.publish(plan, summary, links={"targets": source.path})
+        finished = output.publish(plan, summary)
         checkpoints.keep_newest(1)  # from which `train.steps` can be raised
         return finished

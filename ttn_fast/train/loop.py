@@ -85,5 +85,5 @@ def _mean_if_finite(losses: list[Tensor], step: int) -> float:
 def _diverged(what: str, step: int) -> TrainingError:
     return TrainingError(
         f"The {what} not finite at step {step}, so training stopped. Any earlier checkpoint is kept. "
-        "Train again with a lower train.learning_rate."
+        "Train again with a lower train.learning_rate, and --overwrite."
     )

@@ -20,10 +20,10 @@ class Metrics:
         lines = [line for line in lines if line.endswith("}\n") and json.loads(line)["step"] <= step]
         with atomic(self._path) as temporary:
             temporary.write_text("".join(lines))
-        for old in () if step else events.glob("events.out.tfevents.*"):
+        for old in () if step else events.glob("events.out.tfevents.*.ttn"):
             old.unlink()
         self._records: list[dict[str, Any]] = [json.loads(line) for line in lines]
-        self._board = SummaryWriter(events, purge_step=step + 1)
+        self._board = SummaryWriter(events, purge_step=step + 1, filename_suffix=".ttn")
 
     def __enter__(self) -> Self:
         return self

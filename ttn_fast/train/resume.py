@@ -18,7 +18,7 @@ def started_recipe(folder: Path) -> str | None:
     return _stored(folder).get("recipe")
 
 
-def continues(output: Output, plan: Plan) -> bool:
+def continues(output: Output, plan: Plan, has_checkpoint: bool) -> bool:
     """True if the checkpoints there lead on to `plan`. Replacing another run needs `overwrite`."""
     stored = _stored(output.path)
     if stored:
@@ -30,7 +30,10 @@ def continues(output: Output, plan: Plan) -> bool:
     steps = plan.settings["train.steps"]
     if stored and earlier.settings["train.schedule"] == "step" and earlier.settings["train.steps"] < steps:
         earlier = replace(earlier, settings=earlier.settings | {"train.steps": steps})
-    if problems := plan.differences(earlier):
+    problems = plan.differences(earlier)
+    if output.previous and not has_checkpoint and not problems and output.previous.summary["steps"] < steps:
+        problems = ["its checkpoints are gone, so it would train from the start"]
+    if problems:
         output.refuse_unless_overwriting(problems)
     return bool(stored) and not problems
 

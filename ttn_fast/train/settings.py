@@ -23,7 +23,7 @@ class TrainSettings(Settings):
     )
     drop_every: int = setting(250_000, "Steps between drops of the `step` schedule.", least=1)
     warmup: int = setting(0, "Steps over which the rate first rises.", least=0)
-    momentum: float = setting(0.9, "Momentum.", least=0, most=1)
+    momentum: float = setting(0.9, "Momentum.", least=0, most=0.999)
     weight_decay: float = setting(5e-4, "Decay of the weights, not of biases or norms.", least=0)
     mixup: bool = setting(False, "Blend each sample, and its target, with another of the batch.")
     precision: Literal["auto", "fp32", "bf16", "fp16"] = setting(

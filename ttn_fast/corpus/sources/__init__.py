@@ -10,6 +10,7 @@ from ttn_fast.corpus.sources import delimited, jsonl, pairs, parquet
 from ttn_fast.corpus.sources.base import ReadOptions, Source
 from ttn_fast.corpus.sources.grouping import grouped
 from ttn_fast.errors import InputError
+from ttn_fast.files import MARKER, walk
 
 _TABLE_READERS = {"jsonl": jsonl.rows, "csv": delimited.rows, "tsv": delimited.rows, "parquet": parquet.rows}
 FORMATS = [*_TABLE_READERS, "pairs"]
@@ -32,6 +33,10 @@ def open_source(path: Path, options: ReadOptions, scratch: Path) -> Iterator[Sou
 
 
 def _recognise(path: Path) -> str:
+    if (path / MARKER).exists() and not any(walk(path)):
+        raise InputError(
+            f"{path} is ttn-fast's own output, not a source. A corpus goes to `ttn topics` or `ttn embed`."
+        )
     if not path.is_file():
         return "pairs"
     with path.open("rb") as file:

@@ -23,6 +23,7 @@ _NAMES = {
     "license": ["license", "licence"],
     "artist": ["artist"],
 }
+_NO_ID = {"-", "n/a", "#n/a", "na", "nan", "none", "null", "\\n"}  # how programs write an empty cell
 
 
 @dataclass(frozen=True)
@@ -43,15 +44,14 @@ class Columns:
     def __init__(self, header: Sequence[str], options: ReadOptions) -> None:
         self.header, self._options = header, options
         asked = {"text": options.text_column, "image": options.image_column}
-        self.found: dict[str, str] = {}
+        self.found: dict[str, list[str]] = {}  # each role's columns; the first with a value counts
         self.repeated: list[str] = []
         for role, usual in _NAMES.items():
             for wanted in [name] if (name := asked.get(role)) else usual:
                 exact = [column for column in header if column == name]
                 if matches := exact or [column for column in header if normal(column) == normal(wanted)]:
-                    self.found[role] = matches[0]
+                    self.found.setdefault(role, []).append(matches[0])
                     self.repeated += matches[1:]
-                    break
 
     @property
     def missing(self) -> list[str]:
@@ -70,14 +70,23 @@ class Columns:
             )
 
     def row(self, record: Mapping[str, Any], place: str, path: Path) -> Row | Dropped:
-        values = {role: record.get(column) for role, column in self.found.items()}
+        values = {
+            role: next((value for value in map(record.get, columns) if not _empty(value)), None)
+            for role, columns in self.found.items()
+        }
         try:
             text, images = _text(values.pop("text", None)), list(_images(values.pop("image", None)))
         except TypeError as error:
             return malformed(path, place, str(error))
-        return Row(
-            place, text, images, {role: str(value).strip() for role, value in values.items() if not _empty(value)}
-        )
+        details = {role: str(value).strip() for role, value in values.items() if not _empty(value)}
+        if details.get("id", "").lower() in _NO_ID:
+            del details["id"]
+        if re.fullmatch(r"\d[.,]\d{1,5}E\+\d\d", details.get("id", "")):
+            raise InputError(
+                f"{path}, {place}: a spreadsheet has rounded the id to {details['id']}, which would join different "
+                "articles. Format that column as text, or remove it."
+            )
+        return Row(place, text, images, details)
 
 
 def malformed(path: Path, place: str, detail: str) -> Dropped:
@@ -85,7 +94,7 @@ def malformed(path: Path, place: str, detail: str) -> Dropped:
 
 
 def _empty(value: Any) -> bool:
-    return value is None or (isinstance(value, float) and math.isnan(value))
+    return value is None or value in ("", []) or (isinstance(value, float) and math.isnan(value))
 
 
 def _text(value: Any) -> str:
@@ -112,8 +121,8 @@ def _images(value: Any) -> Iterable[tuple[str, bytes | None]]:
 
 
 def _written_list(cell: str) -> list[str]:
-    """A list in a CSV cell, as JSON or pandas writes it."""
+    """A list in a CSV cell, as JSON, pandas or NumPy (without commas) writes it."""
     try:
-        return ast.literal_eval(cell.strip().replace("\\/", "/"))
+        return ast.literal_eval(re.sub(r"(['\"])\s+(['\"])", r"\1, \2", cell.strip().replace("\\/", "/")))
     except (ValueError, SyntaxError, MemoryError, RecursionError):
         raise TypeError(f"its list of images cannot be read: {cell[:80]}") from None

@@ -7,9 +7,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from ttn_fast.corpus.pictures import SUFFIXES
 from ttn_fast.corpus.sources.base import MAX_RECORD, Dropped, ReadOptions, lines
 from ttn_fast.corpus.sources.columns import Columns, Row, malformed
 from ttn_fast.errors import InputError
+from ttn_fast.files import stamp
 
 _SEPARATORS = ",\t;|"
 _HEADER_WITHIN = 100  # lines
@@ -25,10 +27,12 @@ def rows(path: Path, options: ReadOptions) -> Iterator[Row | Dropped]:
         return csv.reader(body, delimiter=separator, skipinitialspace=True, strict=True, **dialect)
 
     # Spreadsheets quote TSV as they do CSV. Other programs don't, and a quotation mark is then just text.
-    records = reader(quoting=csv.QUOTE_NONE) if separator == "\t" and not _parses(reader()) else reader()
-    width, place = len(columns.header), f"line {header_line + 1}"
+    is_plain = separator == "\t" and not _parses(_whole_rows(reader(), separator, path))
+    records = reader(quoting=csv.QUOTE_NONE) if is_plain else reader()
+    width = max(number for number, name in enumerate(columns.header, 1) if name.strip())
+    place = f"line {header_line + 1}"
     try:
-        for cells in records:
+        for cells in _whole_rows(records, separator, path):
             if any(cell.strip() for cell in cells[width:]):
                 yield malformed(
                     path, place, f"{len(cells)} cells under {width} columns; quote text that holds {separator!r}"
@@ -44,11 +48,11 @@ def rows(path: Path, options: ReadOptions) -> Iterator[Row | Dropped]:
 
 def _find_header(path: Path, options: ReadOptions) -> tuple[int, str, Columns]:
     """The first line that names the needed columns, or failing that the likeliest, for the error to list."""
-    candidates = []
-    for number, line in enumerate(itertools.islice(lines(path, options), _HEADER_WITHIN), 1):
-        for separator in _SEPARATORS:
-            cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
-            candidates.append((number, separator, Columns(cells, options)))
+    candidates, head = [], list(itertools.islice(lines(path, options), _HEADER_WITHIN))
+    for above, separator in itertools.product(range(len(head)), _SEPARATORS):
+        reader = csv.reader(head[above:], delimiter=separator, skipinitialspace=True)
+        columns = Columns(next(reader, []), options)  # a quoted name may hold line breaks
+        candidates.append((above + reader.line_num, separator, columns))
     if not candidates:
         raise InputError(f"{path} is empty. A table needs a header, and a row for each image or article.")
 
@@ -57,6 +61,16 @@ def _find_header(path: Path, options: ReadOptions) -> tuple[int, str, Columns]:
         return -len(columns.missing), sum(map(bool, columns.header)) > 1, -number
 
     return max(candidates, key=likeliness)
+
+
+def _whole_rows(records: Iterator[list[str]], separator: str, table: Path) -> Iterator[list[str]]:
+    """Two stray quotation marks parse as one cell that has swallowed rows. Their picture files give it away."""
+    for cells in records:
+        inner_lines = (line for cell in cells if "\n" in cell for line in cell.splitlines() if separator in line)
+        for name in (piece.strip() for line in inner_lines for piece in line.split(separator)):
+            if name[name.rfind(".") :].lower() in SUFFIXES and stamp(table.parent / name):
+                raise csv.Error(f"one cell runs on into the row of {name}")
+        yield cells
 
 
 def _parses(records: Iterator[list[str]]) -> bool:

@@ -18,7 +18,7 @@ def rows(path: Path, options: ReadOptions) -> Iterator[Row | Dropped]:
         with pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as table:
             columns = Columns(table.schema_arrow.names, options)
             columns.require(path)
-            batches = table.iter_batches(_BATCH_ROWS, columns=sorted(set(columns.found.values())))
+            batches = table.iter_batches(_BATCH_ROWS, columns=sorted(set().union(*columns.found.values())))
             for number, record in enumerate((record for batch in batches for record in batch.to_pylist()), 1):
                 yield columns.row(record, f"row {number}", path)
     except (pa.ArrowException, OSError) as error:
