@@ -12,11 +12,14 @@ import torch.nn.functional as F
 from numba import prange
 from torch import Tensor
 
+from ttn_fast.kernels import cuda
+from ttn_fast.kernels.bias_relu_pool_lrn_gpu import BiasRelu, BiasReluPoolLrn
 from ttn_fast.kernels.simd import LANES, fma, inlined, load, parallel_kernel, splat, sqrt, store, where
 from ttn_fast.kernels.tensors import accumulator, has_cpu_kernel, launch
 
 LRN_SIZE, LRN_ALPHA, LRN_BETA = 5, 1e-4, 0.75
 _REACH = LRN_SIZE // 2
+_MOST_VALUES_PER_IMAGE = 2**29  # the CUDA kernels' offsets within an image are 32-bit
 
 
 class Pool(NamedTuple):
@@ -37,7 +40,12 @@ def bias_relu_pool_lrn(x_NCHW: Tensor, bias: Tensor, pool: Pool = NO_POOL, lrn: 
     """Takes any size and layout, and returns channels-last in `x`'s type."""
     if bias.shape != x_NCHW.shape[1:2] or min(map(pool.output_size, x_NCHW.shape[2:])) < 1:
         raise ValueError(f"{pool} with {len(bias)} biases does not fit an input of {list(x_NCHW.shape)}.")
-    if has_cpu_kernel(x_NCHW, bias) and pool.window <= 16 and 2 * pool.padding <= pool.window:
+    fits = pool.window <= 16 and 2 * pool.padding <= pool.window  # a maximum's place takes one byte
+    if fits and cuda.has_kernel(x_NCHW, bias) and x_NCHW[0].numel() < _MOST_VALUES_PER_IMAGE:
+        if pool == NO_POOL and not lrn:
+            return BiasRelu.apply(x_NCHW, bias.float())
+        return BiasReluPoolLrn.apply(x_NCHW, bias.float(), pool, lrn)
+    if fits and has_cpu_kernel(x_NCHW, bias):
         return _Fused.apply(x_NCHW, bias.float(), pool, lrn)
     return reference(x_NCHW, bias, pool, lrn)
 

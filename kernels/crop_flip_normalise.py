@@ -7,11 +7,12 @@ channels-last. An 11×11 convolution of stride 4 on 3 channels is then a 3×3 on
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numba import prange
 from torch import Tensor
 
-from ttn_fast.kernels.simd import LANES, kernel, load, shuffler, store
-from ttn_fast.kernels.tensors import as_array, has_cpu_kernel
-from ttn_fast.threads import map_ranges
+from ttn_fast.kernels import cuda
+from ttn_fast.kernels.simd import LANES, load, parallel_kernel, shuffler, store
+from ttn_fast.kernels.tensors import has_cpu_kernel, launch
 
 CELL = 4
 PACKED_CHANNELS = 3 * CELL * CELL
@@ -19,37 +20,37 @@ MEAN_BGR = (104.007, 116.669, 122.679)
 
 _RUN = 3 * CELL  # one row of a cell, in values
 _MEANS = np.resize(np.array(MEAN_BGR, np.float32), LANES)
-_IMAGES_PER_PIECE = 32
+_VALUES_PER_THREAD = 8  # of the CUDA kernel
 
 _to_bgr = shuffler([i - i % 3 + 2 - i % 3 for i in range(_RUN)] + [0] * (LANES - _RUN))
 _to_flipped_bgr = shuffler([*reversed(range(_RUN))] + [0] * (LANES - _RUN))
 
 
-def crop_flip_normalise(pixels_NHWC: Tensor, crops_N3: Tensor, size: int, dtype: torch.dtype) -> Tensor:
-    """uint8 RGB pictures → packed `[N, 48, ⌈size/4⌉, ⌈size/4⌉]`. A crop is (top, left, flipped)."""
-    packed = empty_packed(len(pixels_NHWC), size, dtype, pixels_NHWC.device)
+def crop_flip_normalise(
+    pixels_NHWC: Tensor, crops_N3: np.ndarray, size: int, dtype: torch.dtype, pictures: np.ndarray | None = None
+) -> Tensor:
+    """uint8 RGB pictures → packed `[N, 48, ⌈size/4⌉, ⌈size/4⌉]`, on their device.
 
-    def fill(start: int, stop: int) -> None:
-        crop_flip_normalise_into(packed[start:stop], pixels_NHWC[start:stop], crops_N3[start:stop], size)
-
-    map_ranges(fill, len(packed), _IMAGES_PER_PIECE)
-    return packed
-
-
-def empty_packed(count: int, size: int, dtype: torch.dtype, device: torch.device | str = "cpu") -> Tensor:
+    A crop is (top, left, flipped). `pictures` says which one each crop is of, where that is not one each in order.
+    """
+    available, height, width, _ = pixels_NHWC.shape
+    samples = np.column_stack([np.arange(len(crops_N3)) if pictures is None else pictures, crops_N3]).astype(np.int64)
+    if (samples < 0).any() or (samples > [available - 1, height - size, width - size, 1]).any():
+        raise ValueError("A crop reaches outside the pictures.")
     cells = -(-size // CELL)
-    return torch.empty(count, cells, cells, PACKED_CHANNELS, dtype=dtype, device=device).permute(0, 3, 1, 2)
-
-
-def crop_flip_normalise_into(packed: Tensor, pixels_NHWC: Tensor, crops_N3: Tensor, size: int) -> None:
-    """The same on the calling thread, so that a decoding thread can finish its pictures while they are in cache."""
-    if has_cpu_kernel(packed):
-        _crop(as_array(pixels_NHWC), as_array(crops_N3), size, as_array(packed.permute(0, 2, 3, 1)))
+    packed = pixels_NHWC.new_empty(len(samples), cells, cells, PACKED_CHANNELS, dtype=dtype)
+    if cuda.has_kernel(packed):
+        per_image = cuda.blocks(packed[0].numel() // _VALUES_PER_THREAD)
+        arguments = cuda.upload(samples, packed.device), height, width, size, *MEAN_BGR, per_image, packed
+        cuda.launch("crop_flip_normalise", "crop", [dtype], len(samples) * per_image, pixels_NHWC, *arguments)
+    elif has_cpu_kernel(packed):
+        launch(_crop, pixels_NHWC, samples, size, packed)
     else:
-        packed.copy_(reference(pixels_NHWC, crops_N3, size, packed.dtype))
+        return reference(pixels_NHWC[cuda.upload(samples[:, 0], packed.device)], crops_N3, size, dtype)
+    return packed.permute(0, 3, 1, 2)
 
 
-def reference(pixels_NHWC: Tensor, crops_N3: Tensor, size: int, dtype: torch.dtype) -> Tensor:
+def reference(pixels_NHWC: Tensor, crops_N3: np.ndarray, size: int, dtype: torch.dtype) -> Tensor:
     crops = []
     for picture, (top, left, flipped) in zip(pixels_NHWC, crops_N3.tolist(), strict=True):
         crop = picture[top : top + size, left : left + size]
@@ -73,14 +74,12 @@ def unpack(packed: Tensor, size: int) -> Tensor:
     return images.contiguous(memory_format=torch.channels_last)
 
 
-@kernel
-def _crop(pixels: np.ndarray, crops: np.ndarray, size: int, packed: np.ndarray) -> None:
-    count, height, width, _ = pixels.shape
-    cells, means = packed.shape[1], load(_MEANS, 0, LANES)
-    for n in range(count):
-        top, left, flipped = crops[n, 0], crops[n, 1], crops[n, 2]
-        if not (0 <= top <= height - size and 0 <= left <= width - size):
-            raise ValueError("A crop reaches outside its picture.")
+@parallel_kernel
+def _crop(pixels: np.ndarray, samples: np.ndarray, size: int, packed: np.ndarray) -> None:
+    _, height, width, _ = pixels.shape
+    for line in prange(len(samples)):
+        n, cells, means = np.int64(line), packed.shape[1], load(_MEANS, 0, LANES)
+        top, left, flipped = samples[n, 0] * height + samples[n, 1], samples[n, 2], samples[n, 3]
         for y in range(cells * CELL):
             for cell in range(cells):
                 at = ((n * cells + y // CELL) * cells + cell) * PACKED_CHANNELS + y % CELL * _RUN
@@ -88,11 +87,11 @@ def _crop(pixels: np.ndarray, crops: np.ndarray, size: int, packed: np.ndarray) 
                 columns = min(CELL, size - x) if y < size else 0
                 first = left + size - x - CELL if flipped else left + x
                 if columns == CELL:
-                    run = load(pixels, ((n * height + top + y) * width + first) * 3, _RUN)
+                    run = load(pixels, ((top + y) * width + first) * 3, _RUN)
                     store(packed, at, _RUN, (_to_flipped_bgr(run) if flipped else _to_bgr(run)) - means)
                     continue
                 store(packed, at, _RUN, means * 0)
                 for i in range(columns):  # the last cell of a row, when the size is no multiple of 4
                     source = first + CELL - 1 - i if flipped else first + i
-                    pixel = load(pixels, ((n * height + top + y) * width + source) * 3, 3)
+                    pixel = load(pixels, ((top + y) * width + source) * 3, 3)
                     store(packed, at + 3 * i, 3, _to_bgr(pixel) - means)

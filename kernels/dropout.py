@@ -11,6 +11,7 @@ import torch
 from numba import prange
 from torch import Tensor
 
+from ttn_fast.kernels import cuda
 from ttn_fast.kernels.simd import LANES, counting, inlined, load, parallel_kernel, store, where
 from ttn_fast.kernels.tensors import accumulator, has_cpu_kernel, launch
 
@@ -20,7 +21,7 @@ _ODD_A, _ODD_B = 0x21F0AAAD, 0x735A2D97  # under 2³¹, so that the reference's 
 
 def dropout(x_BU: Tensor, rate: float, seed: int, step: Tensor, first_sample: int = 0) -> Tensor:
     """Zero a share `rate` of `[batch, units]` and scale up the rest. Row 0 is sample `first_sample` of the step."""
-    if has_cpu_kernel(x_BU):
+    if cuda.has_kernel(x_BU) or has_cpu_kernel(x_BU):
         return _Fused.apply(x_BU, rate, seed, step.clone(), first_sample)
     return reference(x_BU, rate, seed, step, first_sample)
 
@@ -46,8 +47,20 @@ class _Fused(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, rate: float, seed: int, step: Tensor, first_sample: int) -> Tensor:
         ctx.draw = rate, seed, step, first_sample
-        y = torch.empty(x.shape, dtype=x.dtype)
-        launch(_mask, x.contiguous(), _threshold(rate), 1 / (1 - rate), seed & _LOW_32, step.view(1), first_sample, y)
+        x, y = x.contiguous(), x.new_empty(x.shape)
+        draw = (
+            np.int64(_threshold(rate)),
+            1 / (1 - rate),
+            np.int64(seed & _LOW_32),
+            step.view(1),
+            np.int64(first_sample),
+        )
+        if cuda.has_kernel(x):
+            units, count, width = x.shape[1], x.numel(), cuda.pack_width(x.shape[1], x)
+            grid = cuda.blocks(count // width)
+            cuda.launch("dropout", "mask", (x.dtype, width), grid, x, *draw, units, np.int64(count), y)
+        else:
+            launch(_mask, x, *draw, y)
         return y
 
     @staticmethod

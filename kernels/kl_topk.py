@@ -4,32 +4,26 @@ KL(p ‖ q) = Σ p log p - p · log q, so either direction is a matrix product p
 is compared with its queries' k-th best while it is in registers, so the distance matrix is never stored.
 """
 
-from __future__ import annotations
-
 import operator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from ttn_fast.errors import InputError
+from ttn_fast.kernels.kl_reference import FLOOR
 from ttn_fast.kernels.simd import LANES, any_lane, fma, inlined, kernel, lane, load, splat
 from ttn_fast.threads import map_ranges, thread_count
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-FLOOR = 1e-12  # what a zero on the right of KL counts as
 
 _TILE_ROWS = 2 * LANES
 _TILE_QUERIES = 4
 _ROWS_PER_PIECE = 2048 * _TILE_ROWS  # less is not worth a thread
-_REFERENCE_ELEMENTS = 2**24
 
 
 def kl_topk(queries: Any, database: Any, k: int, reverse: bool = False) -> tuple[Any, Any]:
     """`(distances, indices)` of each query's `k` nearest rows by KL(query ‖ row), or KL(row ‖ query) if `reverse`.
 
-    Takes arrays or tensors, and returns what the queries are. Ties go to the lower row.
+    Takes arrays or tensors, and returns what the queries are. Ties go to the lower row. If either is on a GPU the
+    search runs there, and a database in host memory streams through it.
     """
     return KLIndex(database).search(queries, k, reverse=reverse)
 
@@ -40,6 +34,7 @@ class KLIndex:
     def __init__(self, database: Any) -> None:
         self._rows = _matrix(database, "database")
         self._prepared: dict[bool, tuple[np.ndarray, np.ndarray]] = {}
+        self._on_gpu: dict[tuple[Any, bool], Any] = {}
 
     def search(self, queries: Any, k: int, reverse: bool = False) -> tuple[Any, Any]:
         """As `kl_topk`."""
@@ -49,16 +44,20 @@ class KLIndex:
         if checked.shape[1] != self._rows.shape[1]:
             raise InputError(f"The queries have {checked.shape[1]} columns, and the database {self._rows.shape[1]}.")
         found: tuple[Any, Any]
-        if isinstance(self._rows, np.ndarray):
-            found = self._search_cpu(checked if isinstance(checked, np.ndarray) else checked.cpu().numpy(), k, reverse)
+        if k == 0 or len(checked) == 0:
+            found = np.empty((len(checked), k), np.float32), np.empty((len(checked), k), np.int64)
+        elif device := _gpu_of(self._rows, checked):
+            from ttn_fast.kernels.kl_topk_gpu import GpuSearch
+
+            found = self._on_gpu.setdefault((device, reverse), GpuSearch(self._rows, device, reverse)).search(
+                checked, k
+            )
         else:
-            found = reference(checked, self._rows, k, reverse)
+            found = self._search_cpu(checked, k, reverse)
         return _like(queries, found[0]), _like(queries, found[1])
 
     def _search_cpu(self, queries: np.ndarray, k: int, reverse: bool) -> tuple[np.ndarray, np.ndarray]:
         rows = self._rows
-        if k == 0 or len(queries) == 0:
-            return np.empty((len(queries), k), np.float32), np.empty((len(queries), k), np.int64)
         if reverse not in self._prepared:
             self._prepared[reverse] = _prepare(rows, reverse)
         tiles, offsets = self._prepared[reverse]
@@ -82,30 +81,21 @@ def nearest_first(pieces: list[tuple[np.ndarray, np.ndarray]], k: int) -> tuple[
     return np.take_along_axis(distances, order, 1), np.take_along_axis(indices, order, 1)
 
 
-def reference(queries: Any, database: Tensor, k: int, reverse: bool = False) -> tuple[Tensor, Tensor]:
-    import torch
-
-    def nearest(some: Tensor) -> tuple[Tensor, Tensor]:
-        p, q = (database[None], some[:, None]) if reverse else (some[:, None], database[None])
-        distances, indices = (torch.xlogy(p, p) - p * q.clamp_min(FLOOR).log()).sum(-1).sort(stable=True)
-        return distances[:, :k].clone(), indices[:, :k].clone()
-
-    at_once = max(1, _REFERENCE_ELEMENTS // max(1, database.numel()))
-    distances, indices = zip(*map(nearest, torch.as_tensor(queries).to(database).split(at_once)), strict=True)
-    return torch.cat(distances), torch.cat(indices)
-
-
 def _matrix(values: Any, name: str) -> Any:
     """A checked float32 matrix: an array, or a tensor if it is on a GPU."""
     if hasattr(values, "detach"):
         values = values.detach().float()
-    if getattr(values, "is_cpu", True):
-        values = np.ascontiguousarray(values.numpy() if hasattr(values, "detach") else values, np.float32)
+    if not getattr(values, "is_cuda", False):
+        values = np.ascontiguousarray(values.cpu().numpy() if hasattr(values, "detach") else values, np.float32)
     if values.ndim != 2 or values.shape[1] == 0:
         raise InputError(f"The {name} must be [rows, topics], not {list(values.shape)}.")
     if len(values) and not (values.min() >= 0 and values.max() < 1e18):  # false of NaN too
         raise InputError(f"KL compares distributions, but the {name} holds a negative, NaN or unbounded value.")
     return values
+
+
+def _gpu_of(*matrices: Any) -> Any:
+    return next((matrix.device for matrix in matrices if not isinstance(matrix, np.ndarray)), None)
 
 
 def _like(model: Any, values: Any) -> Any:

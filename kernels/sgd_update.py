@@ -10,6 +10,7 @@ import torch
 from numba import prange
 from torch import Tensor
 
+from ttn_fast.kernels import cuda
 from ttn_fast.kernels.simd import LANES, fma, load, parallel_kernel, store
 from ttn_fast.kernels.tensors import has_cpu_kernel, launch
 
@@ -21,8 +22,14 @@ def sgd_update(
 ) -> None:
     """Update `weight` and `velocity` in place, and write the new weights to `copy`, which the network computes with."""
     tensors = [weight, velocity, gradient, weight if copy is None else copy]
-    if has_cpu_kernel(*tensors) and all(_same_layout(weight, tensor) for tensor in tensors):
-        flat = [tensor.detach().as_strided([tensor.numel()], [1]) for tensor in tensors]
+    is_alike = all(_same_layout(weight, tensor) for tensor in tensors)
+    flat = [tensor.detach().as_strided([tensor.numel()], [1]) for tensor in tensors] if is_alike else []
+    if flat and cuda.has_kernel(*flat):
+        count, width = weight.numel(), cuda.pack_width(weight.numel(), *flat)
+        arguments = *flat[:3], None if copy is None else flat[3], rate, momentum, decay, np.int64(count)
+        template = gradient.dtype, flat[3].dtype, width
+        cuda.launch("sgd_update", "update", template, cuda.blocks(count // width), *arguments)
+    elif flat and has_cpu_kernel(*flat):
         launch(_update, *flat, copy is not None, rate.view(1), momentum, decay)
     else:
         reference(weight, velocity, gradient, copy, rate, momentum, decay)

@@ -12,6 +12,7 @@ from numba import prange
 from torch import Tensor
 
 from ttn_fast.errors import InputError
+from ttn_fast.kernels import cuda
 from ttn_fast.kernels.simd import (
     LANES,
     absolute,
@@ -38,6 +39,8 @@ def sigmoid_cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
         raise InputError(
             f"logits and targets must both be [batch, topics], not {list(logits.shape)} and {list(targets.shape)}."
         )
+    if cuda.has_kernel(logits, targets) and not targets.requires_grad:
+        return _FusedOnGpu.apply(logits, targets)
     if has_cpu_kernel(logits, targets) and not targets.requires_grad:
         return _Fused.apply(logits, targets)
     return reference(logits, targets)
@@ -62,6 +65,25 @@ class _Fused(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
         (gradient,) = ctx.saved_tensors
         return gradient if upstream.item() == 1 else gradient * upstream, None
+
+
+class _FusedOnGpu(torch.autograd.Function):
+    """The gradient stays float32 until it is scaled, or fp16 would lose what loss scaling is there to keep."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, targets: Tensor) -> Tensor:
+        logits, targets, count = logits.contiguous(), targets.float().contiguous(), logits.numel()
+        grid = cuda.blocks(count // (width := cuda.pack_width(count, logits, targets)))
+        gradient, sums = torch.empty_like(targets), targets.new_empty(grid, dtype=torch.float64)
+        arguments = logits, targets, float(len(logits)), np.int64(count), gradient, sums
+        cuda.launch("sigmoid_cross_entropy", "loss_and_gradient", (logits.dtype, width), grid, *arguments)
+        ctx.save_for_backward(gradient)
+        return sums.sum().float()
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
+        return ctx.saved_tensors[0] * upstream, None
 
 
 @parallel_kernel

@@ -9,6 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ttn_fast.devices import install_command
+from ttn_fast.kernels import cuda
+
 # Without OpenMP, Numba's thread pool aborts when two Python threads enter it at once.
 _one_launch = threading.Lock()
 _pool_owner: int | None = None  # GNU OpenMP does not survive a fork: Numba ends a child that uses its parent's pool
@@ -18,6 +21,14 @@ def has_cpu_kernel(*tensors: Tensor) -> bool:
     """The Numba kernels take float32 and bfloat16 on the CPU. Everything else runs the reference."""
     fits = all(tensor.is_cpu and tensor.dtype in (torch.float32, torch.bfloat16) for tensor in tensors)
     return fits and _pool_owner in (None, os.getpid())
+
+
+def describe_operators(device: torch.device) -> str:
+    if device.type != "cuda":
+        return "Numba kernels"
+    if problem := cuda.why_unavailable():
+        return f"PyTorch's, which are slower ({problem}; get it with {install_command()})"
+    return "CUDA kernels"
 
 
 def accumulator(tensor: Tensor) -> Tensor:

@@ -1,10 +1,13 @@
 import json
 import os
+import platform
+import shutil
 from pathlib import Path
 from typing import NamedTuple
 
 import hypothesis
 import pytest
+from host_gpu import HostGpu
 from tiny import TINY
 
 import ttn_fast
@@ -41,6 +44,14 @@ def work(source, tmp_path_factory):
     out = tmp_path_factory.mktemp("work")
     ttn_fast.run(source, out, settings=TINY | {"train.steps": 150}, device="cpu")
     return out
+
+
+@pytest.fixture(scope="session")
+def host_gpu(tmp_path_factory):
+    if platform.system() != "Linux" or not shutil.which("g++"):
+        pytest.skip("the CUDA sources are built for the host with g++ on Linux")
+    yield (gpu := HostGpu(tmp_path_factory.mktemp("host_gpu")))
+    gpu.close()
 
 
 class Finished(NamedTuple):

@@ -3,14 +3,22 @@
 import ctypes
 import functools
 import platform
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
+import psutil
 import torch
 
 from ttn_fast.errors import InputError
 from ttn_fast.threads import thread_limit
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+_OUT_OF_MEMORY = (
+    r"(?i)CUDA.*out.of.memory|cudaErrorMemoryAllocation|STATUS_ALLOC_FAILED|Can't allocate \d+ bytes on device"
+)
 
 _threads_before_limit: int | None = None
 
@@ -54,8 +62,31 @@ def choose_precision(name: str, device: torch.device) -> tuple[str, str]:
     return "fp32", "no bf16 instructions were found"
 
 
-def keep_freed_memory() -> None:
-    """Have glibc reuse large buffers. By default it unmaps them, and every step pays for their page faults again."""
+def free_memory(device: torch.device) -> int:
+    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
+
+
+def install_command() -> str:
+    """What brings DALI and CuPy for the CUDA that torch was built with."""
+    return f'`pip install ".[cuda{12 if (torch.version.cuda or "").startswith("12") else 13}]"` in the ttn-fast clone'
+
+
+@contextmanager
+def naming_what_to_lower(settings: str) -> Iterator[None]:
+    """For work that may run out of GPU memory. Only torch's error has a class for that, not DALI's or CuPy's."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not isinstance(error, torch.OutOfMemoryError) and not re.search(_OUT_OF_MEMORY, str(error)):
+            raise
+        raise InputError(f"The GPU ran out of memory. {settings}, or stop what else uses the GPU.") from None
+
+
+def tune_process(device: torch.device) -> None:
+    """Process-wide settings that suit many batches of one shape."""
+    if device.type == "cuda":
+        torch.backends.cudnn.benchmark = True
+    # By default glibc unmaps large buffers, and every step pays for their page faults again.
     if platform.libc_ver()[0] == "glibc":
         m_trim_threshold, m_mmap_max = -1, -4
         libc = ctypes.CDLL(None)

@@ -34,11 +34,13 @@ def thread_count() -> int:
     return _limit or usable or 1
 
 
-def map_ahead(work: Callable[[T], R], items: Iterable[T], ahead: int | None = None) -> Iterator[R]:
-    """`map` on every core, in order, holding at most `ahead` results, so that memory stays flat."""
+def map_ahead(
+    work: Callable[[T], R], items: Iterable[T], ahead: int | None = None, threads: int | None = None
+) -> Iterator[R]:
+    """`map` on every core, or on `threads`, in order, holding at most `ahead` results, so that memory stays flat."""
     ahead = ahead or 8 * thread_count()
     pending: deque[Future[R]] = deque()
-    pool = ThreadPoolExecutor(thread_count())
+    pool = ThreadPoolExecutor(threads or thread_count())
     try:
         for item in items:
             pending.append(pool.submit(work, item))

@@ -12,6 +12,20 @@ def poisoned_outputs():
     torch.use_deterministic_algorithms(False)
 
 
-@pytest.fixture(params=[torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
-def dtype(request):
+@pytest.fixture(autouse=True, scope="module", params=["numba", "cuda"])
+def backend(request):
+    """Every test here runs on the Numba kernels, and on the CUDA sources built for the host."""
+    if request.param == "numba":
+        yield request.param
+        return
+    gpu = request.getfixturevalue("host_gpu")
+    launches = gpu.launches
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        gpu.install(monkeypatch)
+        yield request.param
+    assert gpu.launches > launches or request.config.option.keyword
+
+
+@pytest.fixture(params=[torch.float32, torch.bfloat16, torch.float16], ids=["fp32", "bf16", "fp16"])
+def dtype(request, backend):
     return request.param

@@ -26,7 +26,14 @@ def forward_and_backward(operator, x, bias, pool, lrn):
 @pytest.mark.parametrize("lrn", [False, True])
 @pytest.mark.parametrize(
     ("shape", "pool"),
-    [((2, 96, 55, 55), Pool()), ((3, 19, 14, 9), Pool(padding=1)), ((2, 3, 6, 8), Pool()), ((2, 33, 5, 7), NO_POOL)],
+    [
+        ((2, 96, 55, 55), Pool()),
+        ((3, 19, 14, 9), Pool(padding=1)),
+        ((2, 3, 6, 8), Pool()),
+        ((2, 33, 5, 7), NO_POOL),
+        ((3, 40, 4, 5), NO_POOL),
+        ((2, 16, 9, 8), Pool(2, 2, 1)),
+    ],
 )
 def test_error_rule(shape, pool, lrn, dtype):
     x, bias = (60 * torch.randn(shape)).to(dtype), 20 * torch.randn(shape[1]) - 30

@@ -35,3 +35,8 @@ def test_the_rate_holds(rate):
 def test_masks_are_independent_along_every_key():
     for other in (kept(seed=1), kept(step=1), kept(first_sample=1), kept().roll(1, 1)):
         assert (kept() == other).float().mean().item() == pytest.approx(0.5, abs=0.005)
+
+
+def test_a_view_that_starts_off_a_vectors_boundary(dtype):
+    x, draw = torch.randn(65).to(dtype)[1:].view(4, 16), (0.5, 0, torch.tensor(1))
+    assert torch.equal(dropout(x, *draw), reference(x, *draw))

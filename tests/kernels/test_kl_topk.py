@@ -8,7 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ttn_fast.errors import InputError
-from ttn_fast.kernels.kl_topk import KLIndex, kl_topk, reference
+from ttn_fast.kernels import kl_topk_gpu
+from ttn_fast.kernels.kl_reference import reference
+from ttn_fast.kernels.kl_topk import KLIndex, kl_topk
 
 both_directions = pytest.mark.parametrize("reverse", [False, True])
 
@@ -70,3 +72,18 @@ def test_nothing_to_search():
 def test_bad_input(queries, k, cause):
     with pytest.raises(InputError, match=cause):
         kl_topk(queries, [[0.5, 0.5]], k)
+
+
+@both_directions
+@pytest.mark.parametrize("k", [5, 2000])
+def test_a_database_streams_through_the_gpu_in_chunks(monkeypatch, k, reverse):
+    monkeypatch.setattr(kl_topk_gpu, "_CHUNK_VALUES", 1100 * 6)
+    monkeypatch.setattr(kl_topk_gpu, "_MOST_QUERIES", 2)
+    monkeypatch.setattr(kl_topk_gpu, "_has_room", lambda device: False)
+    database = distributions(900, 6, 0, sparsity=2)[np.random.default_rng(0).integers(900, size=2203)]
+    q, search = distributions(3, 6, 1, sparsity=2), kl_topk_gpu.GpuSearch(database, torch.device("cpu"), reverse)
+    distances, indices = search.search(q, k)
+    exact, exact_indices = reference(q, torch.from_numpy(database).double(), k, reverse)
+    torch.testing.assert_close(distances, exact.float())
+    assert torch.equal(indices[:, :50], exact_indices[:, :50])
+    assert not search._kept

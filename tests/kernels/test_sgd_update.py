@@ -7,7 +7,7 @@ from error_rule import assert_error_rule
 from ttn_fast.kernels.sgd_update import reference, sgd_update
 
 
-@pytest.mark.parametrize("shape", [(1,), (70_001,), (8, 3, 11, 11)])
+@pytest.mark.parametrize("shape", [(1,), (70_001,), (40, 512), (8, 3, 11, 11)])
 def test_error_rule(shape, dtype):
     layout = torch.channels_last if len(shape) == 4 else torch.contiguous_format
     weight, velocity, gradient = (torch.randn(shape).contiguous(memory_format=layout) for _ in range(3))

@@ -15,6 +15,7 @@ from ttn_fast.cli import shared
 @click.option("--layer", default="prob", help="pool5, fc6, fc7, or prob, which texts can search.")
 @click.option("--batch-size", default=64, help="Images at a time.")
 @click.option("--precision", default="auto", help="auto, fp32, bf16 or fp16.")
+@click.option("--loader", default="auto", help="What decodes the pictures: auto, dali, nvjpeg or cpu.")
 @shared.device
 @shared.usual
 def command(as_json: bool, **arguments: Any) -> None:

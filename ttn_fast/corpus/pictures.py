@@ -7,7 +7,6 @@ import warnings
 from pathlib import Path
 
 import numpy as np
-import simplejpeg
 from PIL import ExifTags, Image, ImageCms, PngImagePlugin, UnidentifiedImageError
 
 from ttn_fast.corpus.settings import IngestSettings
@@ -48,21 +47,6 @@ def pack_picture(source: Path | bytes, settings: IngestSettings = IngestSettings
     packed = io.BytesIO()
     open_picture(source, settings).save(packed, "JPEG", quality=settings.quality, subsampling="4:2:0", comment=b"")
     return packed.getvalue()
-
-
-def decode_packed(jpeg: bytes, side: int) -> np.ndarray:
-    """A packed picture as uint8 RGB `[side, side, 3]`. Raises `Unusable` if its bytes were damaged.
-
-    simplejpeg gives Pillow's pixels, but releases the GIL for the whole call. Half size is decoded directly.
-    """
-    scaled = SIDE // 2 if side <= SIDE // 2 else SIDE
-    try:
-        pixels = simplejpeg.decode_jpeg(jpeg, min_height=scaled, min_width=scaled)
-    except ValueError as error:
-        raise Unusable("unreadable_image", f"the corpus is damaged: {error}") from None
-    return (
-        pixels if side == scaled else np.array(Image.fromarray(pixels).resize((side, side), Image.Resampling.BILINEAR))
-    )
 
 
 def open_picture(source: Path | bytes, settings: IngestSettings = IngestSettings()) -> Image.Image:  # noqa: B008

@@ -47,6 +47,13 @@ class Corpus:
         _, shard, start, length = self._offsets[image].item()
         return self._shards[shard][start : start + length]
 
+    def will_need(self, images: np.ndarray) -> None:
+        """Have the system start reading these. A corpus larger than memory would otherwise stall on each in turn."""
+        for _, shard, start, length in self._offsets[images].tolist() if hasattr(mmap, "MADV_WILLNEED") else ():
+            self._shards[shard].madvise(
+                mmap.MADV_WILLNEED, start - start % mmap.PAGESIZE, length + start % mmap.PAGESIZE
+            )
+
     def articles(self, *columns: str) -> Iterator[dict[str, str]]:
         return read_rows(self.artefact.path / _ARTICLES, columns)
 

@@ -11,7 +11,7 @@ import numpy as np
 from ttn_fast.artefact import Artefact
 from ttn_fast.corpus.pictures import Unusable
 from ttn_fast.corpus.store import IMAGE_COLUMNS, Corpus
-from ttn_fast.devices import keep_freed_memory
+from ttn_fast.devices import choose_device, tune_process
 from ttn_fast.embed.encoder import BATCH_SIZE, Encoder
 from ttn_fast.embed.index import SKIP_LOG, CollectionWriter
 from ttn_fast.embed.inputs import Entry, Inputs
@@ -35,6 +35,7 @@ def build_index(
     batch_size: int = BATCH_SIZE,
     device: str = "auto",
     precision: str = "auto",
+    loader: str = "auto",
     overwrite: bool = False,
 ) -> dict[str, Any]:
     """Embed images, folders and corpora into an INDEX. An unreadable picture is skipped and listed."""
@@ -49,9 +50,9 @@ def build_index(
         if finished := output.up_to_date(plan):
             return finished.summary
 
-        keep_freed_memory()
-        encoder = new_encoder(trained, device, precision)
-        say(f"Embedding {pictures:,} images on {encoder.device} in {encoder.precision} ({encoder.why}).")
+        tune_process(choose_device(device))
+        encoder = new_encoder(trained, device, precision, loader=loader)
+        say(f"Embedding {pictures:,} images {encoder.description}.")
         with Progress("embed", pictures) as progress:
             images, first_skipped = _embed_images(encoder, sources, layer, batch_size, output.staging, progress)
         if not images.rows:

@@ -5,10 +5,13 @@ from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from ttn_fast.corpus.pictures import Unusable, decode_packed
-from ttn_fast.devices import DTYPES, choose_precision
+from ttn_fast.corpus.pictures import SIDE, Unusable
+from ttn_fast.devices import DTYPES, choose_precision, naming_what_to_lower
 from ttn_fast.embed.inputs import Entry
+from ttn_fast.errors import InputError
+from ttn_fast.feed.decoders import choose_decoder, resized
 from ttn_fast.feed.samples import centre_crops
 from ttn_fast.kernels.crop_flip_normalise import crop_flip_normalise
 from ttn_fast.model.caffenet import CaffeNet
@@ -16,51 +19,70 @@ from ttn_fast.threads import map_ahead
 
 BATCH_SIZE = 64
 
+_ENTRIES_PER_JOB = 8  # a job for each would cost more than a GPU takes to embed it
+_OnUnusable = Callable[[Entry, Unusable], None]
+
 
 class Encoder:
     """It takes over `network`, whose weights it lowers to the precision in use."""
 
-    def __init__(self, network: CaffeNet, device: torch.device, precision: str) -> None:
-        self.device = device
-        self.precision, self.why = choose_precision(precision, device)
-        self._network = network.to(device).eval().compute_in(DTYPES[self.precision])
+    def __init__(self, network: CaffeNet, device: torch.device, precision: str, loader: str = "auto") -> None:
+        precision, why_precision = choose_precision(precision, device)
+        self._decoder, loader, why_loader = choose_decoder(loader, device)
+        self._device, self._dtype = device, DTYPES[precision]
+        self._network = network.to(device).eval().compute_in(self._dtype)
+        self.description = f"on {device} in {precision} ({why_precision}), with the {loader} loader ({why_loader})"
 
     def encode(
-        self,
-        entries: Iterable[Entry],
-        layer: str,
-        on_unusable: Callable[[Entry, Unusable], None],
-        batch_size: int = BATCH_SIZE,
+        self, entries: Iterable[Entry], layer: str, on_unusable: _OnUnusable, batch_size: int = BATCH_SIZE
     ) -> Iterator[tuple[list[Entry], np.ndarray]]:
         """Batches of the usable entries, in order, with their float32 vectors."""
+        asked, delivered = itertools.tee(_packed_batches(entries, on_unusable, batch_size))
+        decoded = self._decoder.decode([jpeg for _, jpeg in batch] for batch in asked)
+        try:
+            with naming_what_to_lower("Lower --batch-size"):
+                for pixels, batch in zip(decoded, delivered, strict=True):
+                    yield [entry for entry, _ in batch], self._features(pixels, layer)
+        except Unusable as why:  # a loose file has just been encoded, so this is a stored one
+            raise InputError(
+                f"The corpus is damaged ({why.detail}). Copy it again, or run `ttn ingest --overwrite`."
+            ) from None
 
-        def usable() -> Iterator[tuple[Entry, np.ndarray]]:
-            for entry, result in map_ahead(self._decode, entries, ahead=2 * batch_size):
+    def dimensions(self, layer: str) -> int:
+        return self._features(torch.zeros(1, SIDE, SIDE, 3, dtype=torch.uint8, device=self._device), layer).shape[1]
+
+    @torch.no_grad()
+    def _features(self, pixels_NHWC: Tensor, layer: str) -> np.ndarray:
+        settings, views = self._network.settings, []
+        pixels, crops = resized(pixels_NHWC, settings.image_size), centre_crops(len(pixels_NHWC), settings)
+        for flipped in range(1 + settings.average_flip):
+            crops[:, 2] = flipped
+            views.append(
+                self._network.features(crop_flip_normalise(pixels, crops, settings.crop_size, self._dtype), layer)
+            )
+        return torch.stack(views).mean(0).cpu().numpy()
+
+
+def _packed_batches(
+    entries: Iterable[Entry], on_unusable: _OnUnusable, size: int
+) -> Iterator[list[tuple[Entry, bytes]]]:
+    def usable() -> Iterator[tuple[Entry, bytes]]:
+        for run in map_ahead(_packed, iter(lambda: list(itertools.islice(remaining, _ENTRIES_PER_JOB)), [])):
+            for entry, result in run:
                 if isinstance(result, Unusable):
                     on_unusable(entry, result)
                 else:
                     yield entry, result
 
-        decoded = usable()
-        while batch := list(itertools.islice(decoded, batch_size)):
-            yield [entry for entry, _ in batch], self._features(np.stack([pixels for _, pixels in batch]), layer)
+    remaining, packed = iter(entries), usable()
+    return iter(lambda: list(itertools.islice(packed, size)), [])
 
-    def dimensions(self, layer: str) -> int:
-        side = self._network.settings.image_size
-        return self._features(np.zeros((1, side, side, 3), np.uint8), layer).shape[1]
 
-    def _decode(self, entry: Entry) -> tuple[Entry, np.ndarray | Unusable]:
+def _packed(entries: list[Entry]) -> list[tuple[Entry, bytes | Unusable]]:
+    def attempt(entry: Entry) -> bytes | Unusable:
         try:
-            return entry, decode_packed(entry.jpeg(), self._network.settings.image_size)
+            return entry.jpeg()
         except Unusable as why:
-            return entry, why
+            return why
 
-    @torch.no_grad()
-    def _features(self, pixels_NHWC: np.ndarray, layer: str) -> np.ndarray:
-        settings, views = self._network.settings, []
-        pixels, crops = torch.from_numpy(pixels_NHWC), torch.from_numpy(centre_crops(len(pixels_NHWC), settings))
-        for flipped in range(1 + settings.average_flip):
-            crops[:, 2] = flipped
-            images = crop_flip_normalise(pixels, crops, settings.crop_size, DTYPES[self.precision])
-            views.append(self._network.features(images.to(self.device), layer))
-        return torch.stack(views).mean(0).cpu().numpy()
+    return [(entry, attempt(entry)) for entry in entries]

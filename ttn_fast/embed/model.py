@@ -27,12 +27,14 @@ def load(path: PathLike, *, device: str = "auto", precision: str = "auto") -> Mo
     return Model(Artefact.open(path, "model"), device, precision)
 
 
-def new_encoder(model: Artefact, device: str, precision: str, network: CaffeNet | None = None) -> Encoder:
+def new_encoder(
+    model: Artefact, device: str, precision: str, network: CaffeNet | None = None, loader: str = "auto"
+) -> Encoder:
     from ttn_fast.devices import choose_device
     from ttn_fast.embed.encoder import Encoder
     from ttn_fast.model.bundle import load_network
 
-    return Encoder(load_network(model) if network is None else network, choose_device(device), precision)
+    return Encoder(load_network(model) if network is None else network, choose_device(device), precision, loader)
 
 
 class Model:

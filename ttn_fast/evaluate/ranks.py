@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ttn_fast.kernels.kl_topk import FLOOR
+from ttn_fast.kernels.kl_reference import FLOOR
 
 _DISTANCES_AT_ONCE = 2**23
 _TIE = 1e-9  # a matrix product may round equal rows differently

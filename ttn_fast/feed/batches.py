@@ -10,6 +10,7 @@ from ttn_fast.feed.loaders import choose_loader
 from ttn_fast.feed.samples import SampleStream, split
 from ttn_fast.feed.settings import FeedSettings
 from ttn_fast.kernels.crop_flip_normalise import unpack
+from ttn_fast.kernels.cuda import upload
 from ttn_fast.model.settings import ModelSettings
 from ttn_fast.topics.targets import Targets
 
@@ -35,7 +36,7 @@ def batches(
     return (
         Batch(
             unpack(packed, model.crop_size),
-            torch.from_numpy(targets.of_images(samples.ids)).to(device),
+            upload(targets.of_images(samples.ids), device),
             torch.from_numpy(samples.ids),
         )
         for samples, packed in loader.load(stream.starting_at(start))

@@ -5,11 +5,12 @@ import shutil
 import torch
 
 from ttn_fast.artefact import Artefact
-from ttn_fast.devices import DTYPES, choose_precision, describe_device, keep_freed_memory
+from ttn_fast.devices import DTYPES, choose_precision, describe_device, naming_what_to_lower, tune_process
 from ttn_fast.feed.loaders import choose_loader
 from ttn_fast.feed.samples import SampleStream, split
 from ttn_fast.feed.settings import FeedSettings
 from ttn_fast.files import PathLike
+from ttn_fast.kernels.tensors import describe_operators
 from ttn_fast.model.bundle import WEIGHTS, save_tensors
 from ttn_fast.model.settings import ModelSettings
 from ttn_fast.model.start import new_network
@@ -27,6 +28,7 @@ from ttn_fast.train.settings import TrainSettings
 _ROWS_FOR_MEAN = 100_000
 
 
+@naming_what_to_lower("Lower train.batch_size, or set feed.loader=dali or train.cuda_graph=false")
 def fit_model(
     targets: Targets,
     out: PathLike,
@@ -52,15 +54,17 @@ def fit_model(
         if is_whole and (finished := output.up_to_date(plan)):
             return finished
         checkpoints = Checkpoints(output.path, output.staging)
-        if not resume.continues(output, plan, bool(checkpoints)):
-            checkpoints.keep_newest(0)
-        resume.record(output.path, plan, recipe)
+        continues = resume.continues(output, plan, bool(checkpoints))
 
-        keep_freed_memory()
+        # Whatever may be refused is set up before anything is written.
+        tune_process(device)
         precision, why = choose_precision(train.precision, device)
         loader, loader_name = choose_loader(feed, targets.corpus, model, device, DTYPES[precision])
         mean_targets = targets.of_images(images[:: 1 + len(images) // _ROWS_FOR_MEAN]).mean(axis=0)
         learner = Learner(new_network(model, torch.from_numpy(mean_targets), seed), train, device, DTYPES[precision])
+        if not continues:
+            checkpoints.keep_newest(0)
+        resume.record(output.path, plan, recipe)
         if saved := checkpoints.newest():
             learner.restore(saved)
             del saved
@@ -68,6 +72,10 @@ def fit_model(
 
         wordless = len(targets.corpus) - len(images) - len(held_out)
         say(f"Device: {device} ({describe_device(device)}). Precision: {precision} ({why}). Loader: {loader_name}.")
+        if device.type == "cuda":
+            say(
+                f"Operators: {describe_operators(device)}. CUDA graph: {f'off ({why})' if (why := learner.why_eager) else 'on'}."
+            )
         say(
             f"{f'Resuming at step {done:,} of' if done else 'Training for'} {steps:,} steps of {train.batch_size}, on "
             f"{len(images):,} images. Held out: {len(held_out):,}. "

@@ -11,6 +11,7 @@ from torch import Tensor
 from ttn_fast.errors import TrainingError
 from ttn_fast.feed.loaders import Loader
 from ttn_fast.feed.samples import Samples, SampleStream, in_order, mixup_share
+from ttn_fast.kernels.cuda import upload
 from ttn_fast.progress import Progress
 from ttn_fast.topics.targets import Targets
 from ttn_fast.train.checkpoints import Checkpoints
@@ -30,11 +31,12 @@ class Loop:
     seed: int
 
     def run(self, done: int, steps: int, checkpoints: Checkpoints, metrics: Metrics) -> None:
-        settings, losses, waited, started = self.settings, [], 0.0, time.perf_counter()
+        settings, losses, waited = self.settings, [], 0.0
         with (
             closing(self.loader.load(self.stream.starting_at(done))) as batches,
             Progress("train", steps, done) as progress,
         ):
+            started = time.perf_counter()
             for step in range(done + 1, steps + 1):
                 asked = time.perf_counter()
                 samples, images = next(batches)
@@ -60,7 +62,7 @@ class Loop:
                 progress.advance()
 
     def _targets(self, samples: Samples, images: Tensor) -> Tensor:
-        return torch.from_numpy(self.targets.of_images(samples.ids)).to(images.device, non_blocking=True)
+        return upload(self.targets.of_images(samples.ids), images.device)
 
     def _held_out_loss(self) -> dict[str, float]:
         batches = self.loader.load(in_order(self.held_out, self.settings.batch_size, self.learner.network.settings))

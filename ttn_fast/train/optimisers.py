@@ -9,12 +9,15 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
+from ttn_fast.errors import InputError
 from ttn_fast.kernels.sgd_update import sgd_update
 from ttn_fast.model.caffenet import CaffeNet
 from ttn_fast.train.settings import TrainSettings
 
 
 class Optimiser(ABC):
+    reads_rate = False  # as a Python number, which a captured graph would freeze
+
     def __init__(self, network: CaffeNet, settings: TrainSettings, dtype: torch.dtype) -> None:
         self.settings = settings
         self.weights = {name: parameter.data for name, parameter in network.named_parameters()}
@@ -32,6 +35,51 @@ class CaffeSgd(Optimiser):
             own_rate, decay = (rate, self.settings.weight_decay) if weight.ndim > 1 else (2 * rate, 0.0)
             velocity, momentum = self.state[f"{name}/velocity"], float(self.settings.momentum)
             sgd_update(weight, velocity, gradients[name], self.copies.get(name), own_rate, momentum, float(decay))
+
+
+class ApexSgd(Optimiser):
+    """Caffe's SGD on NVIDIA's FusedSGD, whose velocities lack the rate. They are rescaled when the rate changes."""
+
+    reads_rate = True
+
+    def __init__(self, network: CaffeNet, settings: TrainSettings, dtype: torch.dtype) -> None:
+        super().__init__(network, settings, dtype)
+        groups = [
+            {"params": [w for w in self.weights.values() if w.ndim > 1], "weight_decay": settings.weight_decay},
+            {"params": [w for w in self.weights.values() if w.ndim == 1], "weight_decay": 0.0},
+        ]
+        self._sgd = fused_sgd(network.fc8.weight.device)(groups, lr=1.0, momentum=settings.momentum)
+        self._velocities = list(self.state.values())
+        for weight, velocity in zip(self.weights.values(), self._velocities, strict=True):
+            self._sgd.state[weight]["momentum_buffer"] = velocity
+        self.state["last_rate"] = torch.zeros(())
+
+    def update(self, gradients: dict[str, Tensor], rate: Tensor) -> None:
+        last, now = self.state["last_rate"].item(), rate.item()
+        for velocity in self._velocities if now and last != now else ():
+            velocity *= last / now
+        self.state["last_rate"].fill_(now)
+        self._sgd.param_groups[0]["lr"], self._sgd.param_groups[1]["lr"] = now, 2 * now
+        for name, weight in self.weights.items():
+            weight.grad = torch.empty_like(weight).copy_(gradients[name])  # it wants the weight's type and layout
+        self._sgd.step()
+        for name, copy in self.copies.items():
+            copy.copy_(self.weights[name])
+
+
+def fused_sgd(device: torch.device) -> type[torch.optim.Optimizer]:
+    try:
+        import amp_C  # noqa: F401  (apex's CUDA extension, which a plain build leaves out)
+        from apex.optimizers import FusedSGD
+    except ImportError:
+        raise InputError(
+            "train.optimizer=apex needs NVIDIA's apex with its CUDA extensions; PyPI's `apex` is another project. In a "
+            "clone of https://github.com/NVIDIA/apex, run `APEX_CPP_EXT=1 APEX_CUDA_EXT=1 pip install "
+            "--no-build-isolation .`, or use train.optimizer=sgd, which learns the same."
+        ) from None
+    if device.type != "cuda":
+        raise InputError("train.optimizer=apex runs only on a GPU. Use --device cuda, or train.optimizer=sgd.")
+    return FusedSGD
 
 
 class Muon(Optimiser):
@@ -84,7 +132,7 @@ class Muon(Optimiser):
         )
 
 
-OPTIMISERS: dict[str, type[Optimiser]] = {"sgd": CaffeSgd, "muon": Muon}
+OPTIMISERS: dict[str, type[Optimiser]] = {"sgd": CaffeSgd, "apex": ApexSgd, "muon": Muon}
 
 
 def _as_matrix(weight: Tensor) -> Tensor:

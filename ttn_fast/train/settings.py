@@ -16,7 +16,9 @@ class TrainSettings(Settings):
         520_000, "Updates. `auto` is 24 epochs, between 200 and 10,000 steps.", least=1
     )
     batch_size: int = setting(128, "Images in a step.", least=1, most=65_536)
-    optimizer: Literal["sgd", "muon"] = setting("sgd", "Caffe's SGD, or Muon with AdamW for the biases, norms and fc8.")
+    optimizer: Literal["sgd", "apex", "muon"] = setting(
+        "sgd", "Caffe's SGD, the same on apex's FusedSGD, or Muon with AdamW for the biases, norms and fc8."
+    )
     learning_rate: float = setting(0.001, "The highest rate.", least=0)
     schedule: Literal["step", "linear"] = setting(
         "step", "`step` divides the rate by 10 every `drop_every` steps. `linear` lowers it to zero at the last step."
@@ -29,6 +31,7 @@ class TrainSettings(Settings):
     precision: Literal["auto", "fp32", "bf16", "fp16"] = setting(
         "auto", "What the network computes in. Weights are kept in fp32."
     )
+    cuda_graph: bool = setting(True, "On a GPU, replay the step as one CUDA graph.")
     log_every: int = setting(20, "Steps between lines of metrics.jsonl.", least=1)
     checkpoint_every: int = setting(2000, "Steps between checkpoints, each with the held-out loss.", least=1)
 

@@ -1,0 +1,18 @@
+// Caffe's SGD step and the low-precision copy of the weights, in one pass: 20 bytes a parameter in bf16.
+// The rate is read from memory, so that a captured graph follows the schedule.
+
+template <class Gradient, class Copy, int N>
+KERNEL update(float* __restrict__ weight, float* __restrict__ velocity, const Gradient* __restrict__ gradient,
+              Copy* __restrict__ lowered, const float* __restrict__ rate, float momentum, float decay, i64 count) {
+    const i64 at = thread_number() * N;
+    if (at >= count) return;
+    auto w = load<N>(weight + at), v = load<N>(velocity + at);
+    const auto g = load<N>(gradient + at);
+    UNROLL for (int i = 0; i < N; i++) {
+        v[i] = fmaf(v[i], momentum, fmaf(w[i], decay, g[i]) * *rate);
+        w[i] -= v[i];
+    }
+    store(velocity + at, v);
+    store(weight + at, w);
+    if (lowered) store(lowered + at, w);
+}
