@@ -1,9 +1,15 @@
 """Small inputs that many tests share."""
 
 import json
+import pickle
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 from PIL import Image
+
+from ttn_fast.corpus.sources import open_source
+from ttn_fast.corpus.sources.base import ReadOptions
 
 TINY = {
     "topics.count": 6,
@@ -34,6 +40,17 @@ def write_jsonl(path, records):
 
 def read_jsonl(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def items(path, **options):
+    """All that a reader gives for `path`, pickled there and back as for a worker process."""
+
+    def sent(value):
+        return pickle.loads(pickle.dumps(value))
+
+    with TemporaryDirectory() as scratch:
+        source = open_source(path, ReadOptions(**options), Path(scratch))
+        return [sent(item) for piece in source.pieces for item in sent(source.read or iter)(sent(piece))]
 
 
 def contents(folder):

@@ -6,16 +6,10 @@ import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tiny import picture, write_jsonl
+from tiny import items, picture, write_jsonl
 
 from ttn_fast import InputError
-from ttn_fast.corpus.sources import open_source
-from ttn_fast.corpus.sources.base import Article, Dropped, ReadOptions
-
-
-def items(path, **options):
-    with open_source(path, ReadOptions(**options), path.parent) as source:
-        return list(source())
+from ttn_fast.corpus.sources.base import Article, Dropped, Missing
 
 
 def read(path, **options):
@@ -104,7 +98,7 @@ def test_paths_are_absolute_or_relative_to_the_table(tmp_path):
     assert [article.pictures[0].content for article in items(path)] == [
         tmp_path / "sub/a.jpg",
         tmp_path / "b.jpg",
-        None,
+        Missing("image_is_a_url", "ingest downloads nothing from a table"),
     ]
 
 

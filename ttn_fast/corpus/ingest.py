@@ -1,22 +1,22 @@
 """`ttn ingest`: stream the sources' articles through the filters into a CORPUS."""
 
-import hashlib
 import json
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, TextIO
 
-from ttn_fast.artefact import Artefact
+from ttn_fast.artefact import Artefact, digest
 from ttn_fast.corpus.pictures import Unusable, pack_picture
 from ttn_fast.corpus.settings import IngestSettings
 from ttn_fast.corpus.sources import open_source
-from ttn_fast.corpus.sources.base import MAX_TEXT, Article, Dropped, Picture, ReadOptions, Source
+from ttn_fast.corpus.sources.base import MAX_TEXT, Article, Dropped, Missing, Picture, ReadOptions, Source, Stored
 from ttn_fast.corpus.store import DROP_LOG, CorpusWriter
 from ttn_fast.errors import InputError
-from ttn_fast.files import PathLike, existing, stamp
+from ttn_fast.files import PathLike, existing
 from ttn_fast.output import Plan, open_output
 from ttn_fast.progress import Progress
 from ttn_fast.threads import map_ahead
@@ -42,8 +42,11 @@ def ingest(
             raise InputError(f"{path} is given twice, which would double its articles. Name it once.")
     with open_output(out, "corpus", overwrite, reads=[existing(path) for path in paths]) as output:
         with ExitStack() as stack:
-            sources = [stack.enter_context(open_source(path, options, output.staging)) for path in paths]
-            fingerprint, total = _survey(sources)
+            sources = [
+                open_source(path, options, Path(stack.enter_context(TemporaryDirectory(dir=output.staging))))
+                for path in paths
+            ]
+            fingerprint = digest([source.fingerprint for source in sources])
             plan = Plan(settings.by_name() | {"text_only": options.text_only}, {"source": fingerprint})
             if finished := output.up_to_date(plan):
                 return finished
@@ -51,7 +54,7 @@ def ingest(
             jobs = (job for source in sources for job in _jobs(source, settings, options.text_only))
             writer = stack.enter_context(CorpusWriter(output.staging))
             drops = _DropLog(stack.enter_context((output.staging / DROP_LOG).open("w", encoding="utf-8")))
-            progress = stack.enter_context(Progress("ingest", total))
+            progress = stack.enter_context(Progress("ingest"))
             _write(map_ahead(partial(_pack, settings), jobs), writer, drops, progress, options.text_only)
         if not writer.article_count:
             raise InputError(
@@ -67,27 +70,8 @@ def describe(summary: dict[str, Any], corpus: Path) -> str:
     return f"{kept} Dropped: {dropped}; see {corpus / DROP_LOG}." if dropped else f"{kept} Nothing was dropped."
 
 
-def _survey(sources: Iterable[Source]) -> tuple[str, int]:
-    """A fingerprint of the sources that opens no image file, and their number of articles."""
-    digest, articles = hashlib.sha256(), 0
-    for source in sources:
-        for item in source():
-            if isinstance(item, Dropped):
-                digest.update(item.reason.encode())
-                continue
-            articles += 1
-            digest.update(json.dumps([item.name, item.url, item.text]).encode())
-            for picture in item.pictures:
-                content = picture.content
-                digest.update(
-                    json.dumps([picture.name, picture.credit, isinstance(content, Path) and stamp(content)]).encode()
-                )
-                digest.update(content if isinstance(content, bytes) else b"")
-    return digest.hexdigest()[:32], articles
-
-
 def _jobs(source: Source, settings: IngestSettings, text_only: bool) -> Iterator[_Job]:
-    for item in source():
+    for item in (item for piece in source.pieces for item in (source.read or iter)(piece)):
         if isinstance(item, Dropped):
             yield item
             continue
@@ -109,10 +93,11 @@ def _pack(settings: IngestSettings, job: _Job) -> _Packed:
     if not isinstance(job, tuple):
         return job
     article, picture = job
-    if picture.content is None:
-        return Dropped("image", picture.name, article.source, "image_is_a_url", "ingest downloads nothing")
+    if isinstance(content := picture.content, Missing):
+        return Dropped("image", picture.name, article.source, *content)
     try:
-        return article, picture, pack_picture(picture.content, settings)
+        content = content.fetch() if isinstance(content, Stored) else content
+        return article, picture, pack_picture(content, settings, picture.original)
     except Unusable as why:
         return Dropped("image", picture.name, article.source, why.reason, why.detail)
 
@@ -132,7 +117,9 @@ def _write(
             if has_image or text_only:
                 writer.add_article(result)
             else:
-                drops.add(result.dropped("no_usable_image", "all its images were dropped"))
+                drops.add(
+                    Dropped("article", result.name, result.source, "no_usable_image", "all its images were dropped")
+                )
             has_image = False
             progress.advance()
 

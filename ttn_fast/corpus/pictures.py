@@ -5,6 +5,7 @@ import io
 import stat
 import warnings
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import simplejpeg
@@ -43,10 +44,21 @@ class Unusable(Exception):
         self.reason, self.detail = reason, detail
 
 
-def pack_picture(source: Path | bytes, settings: IngestSettings = IngestSettings()) -> bytes:  # noqa: B008
+class Original(NamedTuple):
+    """What is known of the picture that a thumbnail was made from. The filters judge by this, where it is given."""
+
+    format: str | None = None  # as Pillow names it: "JPEG", "PNG", …
+    size: tuple[int, int] | None = None
+
+
+_NO_FILTERS, _ITSELF = IngestSettings(), Original()
+
+
+def pack_picture(source: Path | bytes, settings: IngestSettings = _NO_FILTERS, original: Original = _ITSELF) -> bytes:
     """The picture as a corpus stores it: a baseline 4:2:0 JPEG, which every hardware decoder takes."""
     packed = io.BytesIO()
-    open_picture(source, settings).save(packed, "JPEG", quality=settings.quality, subsampling="4:2:0", comment=b"")
+    picture = open_picture(source, settings, original)
+    picture.save(packed, "JPEG", quality=settings.quality, subsampling="4:2:0", comment=b"")
     return packed.getvalue()
 
 
@@ -65,13 +77,15 @@ def decode_packed(jpeg: bytes, side: int) -> np.ndarray:
     )
 
 
-def open_picture(source: Path | bytes, settings: IngestSettings = IngestSettings()) -> Image.Image:  # noqa: B008
+def open_picture(
+    source: Path | bytes, settings: IngestSettings = _NO_FILTERS, original: Original = _ITSELF
+) -> Image.Image:
     """Raises `Unusable` for a picture that is missing, damaged, or filtered out by `settings`."""
     try:
         if isinstance(source, Path) and not stat.S_ISREG(source.stat().st_mode):
             raise Unusable("missing_image", f"{source} is not a file")
         with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source, formats=_FORMATS) as image:
-            _check(image, settings)
+            _check(image, settings, original)
             image.draft(None, (SIDE, SIDE))
             image.load()
             return _as_shown(image)
@@ -87,14 +101,14 @@ def open_picture(source: Path | bytes, settings: IngestSettings = IngestSettings
         raise Unusable("unreadable_image", str(error)) from None
 
 
-def _check(image: Image.Image, settings: IngestSettings) -> None:
-    size = f"{image.width}×{image.height}"
+def _check(image: Image.Image, settings: IngestSettings, original: Original) -> None:
+    format, (width, height) = original.format or image.format, original.size or image.size
     if image.width * image.height > MAX_PIXELS:
-        raise Unusable("image_too_large", f"{size} is over {MAX_PIXELS:,} pixels")
-    if settings.jpeg_only and image.format not in ("JPEG", "MPO"):
-        raise Unusable("image_not_jpeg", f"{image.format}, and ingest.jpeg_only is set")
-    if min(image.size) < settings.min_side:
-        raise Unusable("image_too_small", f"{size} is under ingest.min_side, {settings.min_side}")
+        raise Unusable("image_too_large", f"{image.width}×{image.height} is over {MAX_PIXELS:,} pixels")
+    if settings.jpeg_only and format not in ("JPEG", "MPO"):
+        raise Unusable("image_not_jpeg", f"{format}, and ingest.jpeg_only is set")
+    if min(width, height) < settings.min_side:
+        raise Unusable("image_too_small", f"{width}×{height} is under ingest.min_side, {settings.min_side}")
 
 
 def _as_shown(image: Image.Image) -> Image.Image:

@@ -1,54 +1,53 @@
 """One reader per format, and recognising which one a SOURCE needs."""
 
-import codecs
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import partial
+from dataclasses import fields, replace
 from pathlib import Path
 
+from ttn_fast.artefact import digest
 from ttn_fast.corpus.sources import delimited, jsonl, pairs, parquet
-from ttn_fast.corpus.sources.base import ReadOptions, Source
-from ttn_fast.corpus.sources.grouping import grouped
+from ttn_fast.corpus.sources.base import Reader, ReadOptions, Source
 from ttn_fast.errors import InputError
 from ttn_fast.files import MARKER, walk
 
-_TABLE_READERS = {"jsonl": jsonl.rows, "csv": delimited.rows, "tsv": delimited.rows, "parquet": parquet.rows}
-FORMATS = [*_TABLE_READERS, "pairs"]
+# The first that recognises a source reads it, so the particular stand before the general.
+FILE_READERS: dict[str, Reader] = {
+    "parquet": parquet,
+    "jsonl": jsonl,
+    "csv": delimited,
+    "tsv": delimited,
+}
+FOLDER_READERS: dict[str, Reader] = {
+    "pairs": pairs,
+}
 
 
-@contextmanager
-def open_source(path: Path, options: ReadOptions, scratch: Path) -> Iterator[Source]:
-    format = (options.format or _recognise(path)).lower()
-    if format not in FORMATS:
-        raise InputError(f"--format {format} is unknown. Choose from {', '.join(FORMATS)}.")
-    if not (path.is_dir() if format == "pairs" else path.is_file()):
-        raise InputError(
-            f"{path} is not a {'folder' if format == 'pairs' else 'file'}, which the {format} format needs."
-        )
-    if format == "pairs":
-        yield partial(pairs.articles, path, options)
-    else:
-        with grouped(_TABLE_READERS[format](path, options), path, scratch) as source:
-            yield source
+def open_source(path: Path, options: ReadOptions, scratch: Path) -> Source:
+    if not (path.is_dir() or path.is_file()):
+        raise InputError(f"{path} is not a file or a folder. A source is read more than once, so save it first.")
+    readers, other_kind = (FOLDER_READERS, "file") if path.is_dir() else (FILE_READERS, "folder")
+    format, known = (options.format or _recognise(path, readers)).lower(), FILE_READERS | FOLDER_READERS
+    if format not in known:
+        raise InputError(f"--format {format} is unknown. Choose from {', '.join(known)}.")
+    if format not in readers:
+        raise InputError(f"{path} is not a {other_kind}, which the {format} format needs.")
+    source = readers[format].source(path, options, scratch)
+    asked = [getattr(options, option.name) for option in fields(options) if option.compare]
+    return replace(source, fingerprint=digest([source.fingerprint, str(asked)]))
 
 
-def _recognise(path: Path) -> str:
+def _recognise(path: Path, readers: dict[str, Reader]) -> str:
     if (path / MARKER).exists() and not any(walk(path)):
         raise InputError(
             f"{path} is ttn-fast's own output, not a source. A corpus goes to `ttn topics` or `ttn embed`."
         )
-    if not path.is_file():
-        return "pairs"
-    with path.open("rb") as file:
-        start = file.read(4096).removeprefix(codecs.BOM_UTF8).lstrip()
-    suffix = path.suffix.lower()
-    if start.startswith(b"PAR1") or suffix == ".parquet":
-        return "parquet"
-    if start.startswith(b"{") or suffix in (".jsonl", ".ndjson", ".json"):
-        return "jsonl"
-    if suffix in (".csv", ".tsv", ".tab", ".txt", ""):
-        return "csv"
+    start = b""
+    if path.is_file():
+        with path.open("rb") as file:
+            start = file.read(4096)
+    for format, reader in readers.items():
+        if reader.recognises(path, start):
+            return format
     raise InputError(
-        f"{path} is in no format that ingest reads: a JSONL, CSV, TSV or Parquet table, or a folder of pairs. "
+        f"{path} is in no format that ingest reads: {', '.join(FILE_READERS | FOLDER_READERS)}. "
         "Export or unpack it to one of those, or name its format with --format."
     )

@@ -1,42 +1,59 @@
-"""What every reader yields, and what it is told."""
+"""The protocol of a reader: what it is told, and what it gives."""
 
-from collections.abc import Callable, Iterator, Sequence
+import hashlib
+import json
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, TextIO
+from typing import Any, Literal, NamedTuple, Protocol, TextIO, TypeVar
 
+from ttn_fast.corpus.pictures import Original
 from ttn_fast.errors import InputError
 
+T = TypeVar("T")
+
 MAX_TEXT = 10_000_000  # characters in an article; Wikipedia's own limit is 2 MB
-MAX_RECORD = 2**27  # characters in one line or cell of a table
+MAX_RECORD = 2**27  # characters or bytes in one line, cell or member of an archive
+PIECE_RECORDS, PIECE_BYTES = 128, 2**24
 
 
 @dataclass(frozen=True)
 class ReadOptions:
-    format: str | None = None
+    """The fields that compare are part of a source's fingerprint."""
+
+    format: str | None = field(default=None, compare=False)
     text_column: str | None = None
     image_column: str | None = None
     encoding: str | None = None
-    text_only: bool = False
+    text_only: bool = field(default=False, compare=False)  # a manifest names it among the settings
+
+    @contextmanager
+    def decoding(self, name: Path | str) -> Iterator[str]:
+        """The encoding to read `name` in. A failure to do so becomes a message."""
+        encoding = self.encoding or "utf-8-sig"
+        try:
+            "a".encode(encoding)
+        except LookupError:
+            raise InputError(f"--encoding {encoding} is unknown. Examples: utf-8, utf-16, cp1252.") from None
+        try:
+            yield encoding
+        except UnicodeError:
+            raise InputError(
+                f"{name} is not {self.encoding or 'UTF-8'} text. Save it as UTF-8, or name its encoding, "
+                "such as --encoding cp1252 or --encoding utf-16."
+            ) from None
 
     @contextmanager
     def open_text(self, path: Path) -> Iterator[TextIO]:
-        try:
-            with path.open(encoding=self.encoding or "utf-8-sig") as file:
-                yield file
-        except LookupError:
-            raise InputError(f"--encoding {self.encoding} is unknown. Examples: utf-8, utf-16, cp1252.") from None
-        except UnicodeError:
-            raise InputError(
-                f"{path} is not {self.encoding or 'UTF-8'} text. Save it as UTF-8, or name its encoding, "
-                "such as --encoding cp1252 or --encoding utf-16."
-            ) from None
+        with self.decoding(path) as encoding, path.open(encoding=encoding) as file:
+            yield file
 
 
 @dataclass(frozen=True)
 class Dropped:
-    """A line of the drop log."""
+    """A line of the drop log. A reason that starts with `malformed_` counts towards `ingest.max_damaged`."""
 
     kind: Literal["article", "image", "row", "file"]
     name: str
@@ -45,11 +62,26 @@ class Dropped:
     detail: str
 
 
+class Stored(NamedTuple):
+    """A picture inside an archive. It is fetched in a worker, and only if no picture with this `key` was before."""
+
+    key: str  # the same only for the same bytes, within one source
+    fetch: Callable[[], bytes]  # is pickled, and may raise `Unusable`
+
+
+class Missing(NamedTuple):
+    """Why a picture has no content, for the drop log."""
+
+    reason: str
+    detail: str
+
+
 @dataclass(frozen=True)
 class Picture:
     name: str
-    content: Path | bytes | None  # None for a URL
+    content: Path | bytes | Stored | Missing
     credit: dict[str, str] = field(default_factory=dict)  # image_url, license, artist
+    original: Original = Original()  # noqa: RUF009  (a tuple)
 
 
 @dataclass(frozen=True)
@@ -61,12 +93,70 @@ class Article:
     url: str = ""
 
     def dropped(self, reason: str, detail: str) -> Dropped:
-        images = "".join(f"; with it goes {picture.name}" for picture in self.pictures if reason != "no_usable_image")
+        images = "".join(f"; with it goes {picture.name}" for picture in self.pictures)
         return Dropped("article", self.name, self.source, reason, detail + images)
 
 
-# Each call streams the source from its start.
-Source = Callable[[], Iterator[Article | Dropped]]
+Item = Article | Dropped
+
+
+@dataclass(frozen=True)
+class Source:
+    """A source, cut into pieces of some hundred articles. A piece is the unit of parallel work, sharing and resuming.
+
+    Every process lists all the pieces, once, so that must be cheap and give the same pieces each time. Only those
+    that it still has to do go to `read`, on any thread or in a worker process. So `read`, the pieces and what it
+    yields are pickled: make it a `partial` of a module's function, and keep an open archive in a `functools.cache`.
+    """
+
+    fingerprint: str  # changes when the content does
+    pieces: Iterable[Any]
+    read: Callable[[Any], Iterable[Item]] | None = None  # None where a piece is a list of items already
+    piece_count: int | None = None  # for the progress bar, if it is known
+    is_site: bool = False  # its pictures were found in pages, so one that repeats is an icon or a logo
+    advice: str = ""  # what to check, if nothing in it is usable
+
+
+class Reader(Protocol):
+    """A module with these two functions."""
+
+    def recognises(self, path: Path, start: bytes) -> bool:
+        """`start` is a file's first 4,096 bytes, and empty for a folder."""
+
+    def source(self, path: Path, options: ReadOptions, scratch: Path) -> Source:
+        """Raises `InputError` if `path` cannot be used. `scratch` is an empty folder that lasts for this run."""
+
+
+def in_pieces(records: Iterable[T], size: Callable[[T], int] = lambda _: 0) -> Iterator[list[T]]:
+    """Lists of `PIECE_RECORDS`, or of fewer where their `size` in memory reaches `PIECE_BYTES`."""
+    piece: list[T] = []
+    held = 0
+    for record in records:
+        piece.append(record)
+        held += size(record)
+        if len(piece) == PIECE_RECORDS or held >= PIECE_BYTES:
+            yield piece
+            piece, held = [], 0
+    if piece:
+        yield piece
+
+
+def fingerprint_files(folder: Path, files: Iterable[Path]) -> str:
+    """Of their names within `folder`, sizes and modification times. None is opened."""
+    digest = hashlib.sha256()
+    for file in files:
+        status = file.stat() if file.exists() else file.lstat()
+        digest.update(json.dumps([str(file.relative_to(folder)), status.st_size, status.st_mtime_ns]).encode())
+    return digest.hexdigest()
+
+
+def inside(folder: Path, name: str) -> Path | Missing:
+    """The file that a page or a record names, unless `..`, an absolute path or a link leads out of `folder`."""
+    if "\0" in name:
+        return Missing("missing_image", "no file can have this name")
+    path = Path(os.path.realpath(folder / name))
+    is_inside = path.is_relative_to(os.path.realpath(folder))
+    return path if is_inside else Missing("outside_source", f"it lies outside {folder.name or 'the source'}")
 
 
 def lines(path: Path, options: ReadOptions) -> Iterator[str]:

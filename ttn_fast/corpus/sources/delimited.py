@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from ttn_fast.corpus.pictures import SUFFIXES
-from ttn_fast.corpus.sources.base import MAX_RECORD, Dropped, ReadOptions, lines
+from ttn_fast.corpus.sources.base import MAX_RECORD, Dropped, ReadOptions, Source, lines
 from ttn_fast.corpus.sources.columns import Columns, Row, malformed
+from ttn_fast.corpus.sources.grouping import grouped
 from ttn_fast.errors import InputError
 from ttn_fast.files import stamp
 
@@ -17,7 +18,15 @@ _SEPARATORS = ",\t;|"
 _HEADER_WITHIN = 100  # lines
 
 
-def rows(path: Path, options: ReadOptions) -> Iterator[Row | Dropped]:
+def recognises(path: Path, start: bytes) -> bool:
+    return path.suffix.lower() in (".csv", ".tsv", ".tab", ".txt", "")
+
+
+def source(path: Path, options: ReadOptions, scratch: Path) -> Source:
+    return grouped(_rows(path, options), path, scratch)
+
+
+def _rows(path: Path, options: ReadOptions) -> Iterator[Row | Dropped]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))
     header_line, separator, columns = _find_header(path, options)
     columns.require(path)

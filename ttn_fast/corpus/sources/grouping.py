@@ -7,19 +7,18 @@ with the same whole text are then one. An article's rows may lie anywhere, so th
 import hashlib
 import itertools
 import json
+import math
 import os
 import re
 import sqlite3
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager
-from functools import partial
+from contextlib import closing
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
-from ttn_fast.corpus.sources.base import Article, Dropped, Picture, Source
+from ttn_fast.corpus.sources.base import PIECE_RECORDS, Article, Dropped, Item, Missing, Picture, Source, in_pieces
 from ttn_fast.corpus.sources.columns import CREDITS, Row
-from ttn_fast.files import storable
+from ttn_fast.files import stamp, storable
 
 _SCHEMA = """
     PRAGMA journal_mode = OFF;
@@ -39,36 +38,50 @@ _PARTS_BY_ARTICLE = """
 """
 
 
-@contextmanager
-def grouped(rows: Iterable[Row | Dropped], table: Path, scratch: Path) -> Iterator[Source]:
-    with TemporaryDirectory(dir=scratch) as folder, closing(sqlite3.connect(Path(folder, "rows"))) as database:
+def grouped(rows: Iterable[Row | Dropped], table: Path, scratch: Path) -> Source:
+    digest = hashlib.sha256()
+    with closing(sqlite3.connect(scratch / "rows")) as database:
         database.executescript(_SCHEMA)
         for row in rows:
             if isinstance(row, Dropped):
                 database.execute("INSERT INTO dropped VALUES (?)", [json.dumps(vars(row))])
+                digest.update(row.reason.encode())
             else:
-                _add(database, row, table)
+                digest.update(json.dumps([row.details, *_add(database, row, table)]).encode())
         _number_articles(database)
-        yield partial(_articles, database, table)
+        database.commit()
+        (articles,) = database.execute("SELECT count(DISTINCT article) FROM owners").fetchone()
+    return Source(
+        digest.hexdigest(),
+        _pieces(scratch / "rows", table),
+        piece_count=math.ceil(articles / PIECE_RECORDS),
+        advice="Image paths are absolute, or relative to the table.",
+    )
 
 
-def _add(database: sqlite3.Connection, row: Row, table: Path) -> None:
+def _add(database: sqlite3.Connection, row: Row, table: Path) -> list[Any]:
+    """Returns what tells this row's content from any other."""
     text = storable(row.text)
     text_key = _key(text.encode()) if text else ""
     database.execute("INSERT OR IGNORE INTO texts VALUES (?, ?)", [text_key, text])
     identity = next((f"named {role} {row.details[role]}" for role in ("id", "title") if row.details.get(role)), None)
+    marks: list[Any] = [text_key]
     for place, (name, content) in enumerate(row.images or [("", None)], 1):
         if content is not None:
             name, image_key = name or f"{table.name}, {row.place}, image {place}", f"bytes {_key(content)}"
             database.execute("INSERT OR IGNORE INTO blobs VALUES (?, ?)", [image_key, content])
+            marks += [name, image_key]
         else:
-            image_key = name and storable(f"path {_locate(name, table) or name}")
+            path = _locate(name, table)
+            image_key = name and storable(f"path {path if isinstance(path, Path) else name}")
+            marks += [name, name and isinstance(path, Path) and stamp(path)]
         owner = storable(identity or image_key or row.place)
         part = database.execute(
             "INSERT INTO parts VALUES (NULL, ?, ?, ?, ?)",
             [owner, text_key, image_key, json.dumps([name, row.place, row.details])],
         )
         database.execute("INSERT OR IGNORE INTO owners VALUES (?, ?, ?)", [part.lastrowid, owner, part.lastrowid])
+    return marks
 
 
 def _number_articles(database: sqlite3.Connection) -> None:
@@ -88,7 +101,18 @@ def _number_articles(database: sqlite3.Connection) -> None:
     database.execute("CREATE INDEX owners_of_article ON owners (article, first)")
 
 
-def _articles(database: sqlite3.Connection, table: Path) -> Iterator[Article | Dropped]:
+def _pieces(rows: Path, table: Path) -> Iterator[list[Item]]:
+    with closing(sqlite3.connect(rows)) as database:
+        yield from in_pieces(_articles(database, table), _size)
+
+
+def _size(item: Item) -> int:
+    if isinstance(item, Dropped):
+        return 0
+    return len(item.text) + sum(len(picture.content) for picture in item.pictures if isinstance(picture.content, bytes))
+
+
+def _articles(database: sqlite3.Connection, table: Path) -> Iterator[Item]:
     def fetch(query: str, key: str) -> Any:
         return database.execute(query, [key]).fetchone()[0]
 
@@ -113,10 +137,10 @@ def _articles(database: sqlite3.Connection, table: Path) -> Iterator[Article | D
         yield Article(name, table.name, "\n".join(texts.values()), list(pictures.values()), about.get("url", ""))
 
 
-def _locate(name: str, table: Path) -> Path | None:
-    """Where a cell's image is, or None for a URL. A backslash separates folders, unless a file really has one."""
+def _locate(name: str, table: Path) -> Path | Missing:
+    """Where a cell's image is. A backslash separates folders, unless a file really has one."""
     if re.match(r"(?i)(https?|ftp|s3|gs)://", name):
-        return None
+        return Missing("image_is_a_url", "ingest downloads nothing from a table")
     path = table.parent / name
     if "\\" in name and not os.path.exists(path):  # noqa: PTH110  (this one never raises)
         path = table.parent / name.replace("\\", "/")

@@ -1,16 +1,27 @@
 """JSON Lines: one object a line. Records may differ in their keys."""
 
+import codecs
 import functools
 import json
 from collections.abc import Iterator
 from pathlib import Path
 
-from ttn_fast.corpus.sources.base import Dropped, ReadOptions, lines
+from ttn_fast.corpus.sources.base import Dropped, ReadOptions, Source, lines
 from ttn_fast.corpus.sources.columns import Columns, Row, malformed
+from ttn_fast.corpus.sources.grouping import grouped
 from ttn_fast.errors import InputError
 
 
-def rows(path: Path, options: ReadOptions) -> Iterator[Row | Dropped]:
+def recognises(path: Path, start: bytes) -> bool:
+    opens_an_object = start.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"{")
+    return opens_an_object or path.suffix.lower() in (".jsonl", ".ndjson", ".json")
+
+
+def source(path: Path, options: ReadOptions, scratch: Path) -> Source:
+    return grouped(_rows(path, options), path, scratch)
+
+
+def _rows(path: Path, options: ReadOptions) -> Iterator[Row | Dropped]:
     columns_of = functools.lru_cache(64)(lambda keys: Columns(keys, options))
     closest: Columns | None = None
     for number, line in enumerate(lines(path, options), 1):

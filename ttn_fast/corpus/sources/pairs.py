@@ -4,27 +4,51 @@ import json
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from ttn_fast.corpus.pictures import SUFFIXES
-from ttn_fast.corpus.sources.base import MAX_RECORD, Article, Dropped, Picture, ReadOptions
+from ttn_fast.corpus.sources.base import (
+    MAX_RECORD,
+    Article,
+    Dropped,
+    Item,
+    Picture,
+    ReadOptions,
+    Source,
+    fingerprint_files,
+    in_pieces,
+)
 from ttn_fast.corpus.sources.columns import CREDITS, Columns, Row
 from ttn_fast.files import walk
 
 _TABLES = {".csv", ".tsv", ".jsonl", ".parquet"}
 
 
-def articles(root: Path, options: ReadOptions) -> Iterator[Article | Dropped]:
+def recognises(path: Path, start: bytes) -> bool:
+    return True
+
+
+def source(path: Path, options: ReadOptions, scratch: Path) -> Source:
+    fingerprint = fingerprint_files(path, (file for files in walk(path) for file in files))
+    return Source(fingerprint, in_pieces(_groups(path)), partial(_read_piece, path, options))
+
+
+def _groups(root: Path) -> Iterator[tuple[str, list[Path]]]:
     for files in walk(root):
         by_key = defaultdict(list)
         for file in files:
             stem = Path(file.stem)  # of `a.jpg`, `a.txt` and `a.jpg.txt` alike
             by_key[stem.stem if stem.suffix.lower() in SUFFIXES and not _is_image(file) else file.stem].append(file)
-        for key, group in by_key.items():
-            yield from _article(root, key, group, options)
+        yield from by_key.items()
 
 
-def _article(root: Path, key: str, files: list[Path], options: ReadOptions) -> Iterator[Article | Dropped]:
+def _read_piece(root: Path, options: ReadOptions, groups: list[tuple[str, list[Path]]]) -> Iterator[Item]:
+    for key, files in groups:
+        yield from _article(root, key, files, options)
+
+
+def _article(root: Path, key: str, files: list[Path], options: ReadOptions) -> Iterator[Item]:
     def name(file: Path) -> str:
         return file.relative_to(root).as_posix()
 

@@ -6,14 +6,23 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ttn_fast.corpus.sources.base import Dropped, ReadOptions
+from ttn_fast.corpus.sources.base import Dropped, ReadOptions, Source
 from ttn_fast.corpus.sources.columns import Columns, Row
+from ttn_fast.corpus.sources.grouping import grouped
 from ttn_fast.errors import InputError
 
 _BATCH_ROWS = 64  # few, because a row may hold a photograph
 
 
-def rows(path: Path, options: ReadOptions) -> Iterator[Row | Dropped]:
+def recognises(path: Path, start: bytes) -> bool:
+    return start.startswith(b"PAR1") or path.suffix.lower() == ".parquet"
+
+
+def source(path: Path, options: ReadOptions, scratch: Path) -> Source:
+    return grouped(_rows(path, options), path, scratch)
+
+
+def _rows(path: Path, options: ReadOptions) -> Iterator[Row | Dropped]:
     try:
         with pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as table:
             columns = Columns(table.schema_arrow.names, options)
