@@ -2,8 +2,9 @@
 
 import json
 import os
+import sqlite3
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,13 @@ def atomic(path: Path, scratch: Path | None = None) -> Iterator[Path]:
 def write_json(path: Path, value: Any) -> None:
     with atomic(path) as temporary:
         temporary.write_text(json.dumps(value, indent=1) + "\n", encoding="utf-8")
+
+
+def scratch_database(path: Path, schema: str) -> closing[sqlite3.Connection]:
+    """For what would otherwise grow in memory with the corpus. It is made anew by each run, so it needs no journal."""
+    database = sqlite3.connect(path)
+    database.executescript(f"PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; PRAGMA cache_size = -32000; {schema}")
+    return closing(database)
 
 
 def existing(path: PathLike) -> Path:

@@ -7,13 +7,16 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ttn_fast.artefact import FORMAT, MADE_BY, MANIFEST, Artefact, Kind, digest
 from ttn_fast.errors import InputError
 from ttn_fast.files import MARKER, PathLike, sync, write_json
 from ttn_fast.progress import say
 from ttn_fast.threads import map_ahead
+
+if TYPE_CHECKING:
+    from filelock import BaseFileLock
 
 _LOCK = ".ttn-lock"
 _STAGING = ".ttn-partial"
@@ -49,10 +52,22 @@ class Output:
     kind: Kind
     overwrite: bool
     previous: Artefact | None
+    shared_lock: "BaseFileLock | None" = None
 
     @property
     def staging(self) -> Path:
         return self.path / _STAGING
+
+    @contextmanager
+    def beside_others(self) -> Iterator[None]:
+        """Let the other processes of a shared output in meanwhile. They may clear `staging`."""
+        if self.shared_lock:
+            self.shared_lock.release()
+        try:
+            yield
+        finally:
+            if self.shared_lock:
+                self.shared_lock.acquire()
 
     def up_to_date(self, plan: Plan) -> Artefact | None:
         """The result that is already there, if it is whole and of this plan. Any other needs `overwrite`."""
@@ -75,9 +90,9 @@ class Output:
         if not self.overwrite:
             raise InputError(f"{self.path} holds another result: {'; '.join(problems)}. {_WAY_OUT}")
 
-    def publish(self, plan: Plan, summary: dict[str, Any]) -> Artefact:
-        """Move the staged files in, and write the manifest last."""
-        staged = sorted(self.staging.iterdir())
+    def publish(self, plan: Plan, summary: dict[str, Any], files: Sequence[Path] = ()) -> Artefact:
+        """Move `files` in, or else the staged ones, and write the manifest last."""
+        staged = files or sorted(self.staging.iterdir())
         fingerprint, sizes = _fingerprint(plan, staged), {file.name: file.stat().st_size for file in staged}
         (self.path / MANIFEST).unlink(missing_ok=True)
         for name in self.previous.files if self.previous else ():
@@ -94,33 +109,38 @@ class Output:
 
 
 @contextmanager
-def open_output(out: PathLike, kind: Kind, overwrite: bool, reads: Sequence[Path]) -> Iterator[Output]:
-    """Claim `out`. A failure leaves what was there, and `overwrite` leaves files of other names alone."""
+def open_output(
+    out: PathLike, kind: Kind, overwrite: bool, reads: Sequence[Path], shared: bool = False
+) -> Iterator[Output]:
+    """Claim `out`. A failure leaves what was there, and `overwrite` leaves files of other names alone.
+
+    If it is `shared`, wait for the process that holds it.
+    """
     path = Path(out)
     for source in reads:
         if source.resolve().is_relative_to(path.resolve()):
             raise InputError(f"--out {path} holds the input {source}. Choose a folder of its own.")
-    with _locked(path):
+    with _locked(path, wait=shared) as lock:
         before = _names(path)
-        output = Output(path, kind, overwrite, _previous(path, kind, overwrite))
+        output = Output(path, kind, overwrite, _previous(path, kind, overwrite), lock if shared else None)
         (path / MARKER).write_text(kind)
         shutil.rmtree(output.staging, ignore_errors=True)  # left by a run that was killed
         output.staging.mkdir()
         try:
             yield output
         finally:
-            shutil.rmtree(output.staging)
+            shutil.rmtree(output.staging, ignore_errors=True)
             if _names(path) - before == {MARKER}:  # nothing came of it
                 (path / MARKER).unlink()
 
 
 @contextmanager
-def _locked(path: Path) -> Iterator[None]:
+def _locked(path: Path, wait: bool) -> Iterator["BaseFileLock"]:
     """Make the folder and keep other runs out of it. Folders that stay empty go again."""
     from filelock import FileLock, Timeout
 
     new_folders = [folder for folder in (path, *path.parents) if not folder.exists()]
-    lock = FileLock(path / _LOCK, timeout=0)
+    lock = FileLock(path / _LOCK, timeout=-1 if wait else 0)
     try:
         path.mkdir(parents=True, exist_ok=True)
         lock.acquire()
@@ -129,7 +149,7 @@ def _locked(path: Path) -> Iterator[None]:
     except OSError as error:
         raise InputError(f"Cannot make the folder {path}: {error.strerror}. Choose another --out.") from None
     try:
-        yield
+        yield lock
     finally:
         lock.release()
         with suppress(OSError):

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from ttn_fast import recipes
 from ttn_fast.artefact import Artefact
 from ttn_fast.corpus import ingest as ingesting
+from ttn_fast.corpus.shares import own_share
 from ttn_fast.corpus.sources.base import ReadOptions
 from ttn_fast.embed.inputs import Inputs
 from ttn_fast.errors import InputError
@@ -38,11 +39,11 @@ def ingest(
     text_only: bool = False,
     overwrite: bool = False,
 ) -> dict[str, Any]:
-    """Pack tables and folders of illustrated articles into a CORPUS."""
+    """Pack illustrated articles into a CORPUS, or resume. Under torchrun or in a SLURM array, do one share."""
     options = ReadOptions(format, text_column, image_column, encoding, text_only)
     return ingesting.ingest(
-        as_paths(sources), out, recipes.resolve(recipe, settings).ingest, options, overwrite
-    ).summary
+        as_paths(sources), out, recipes.resolve(recipe, settings).ingest, options, overwrite, own_share()
+    )
 
 
 def fit_topics(
@@ -125,14 +126,15 @@ def run(
     from ttn_fast.devices import choose_device
     from ttn_fast.embed.build import build_index
 
+    chosen = recipes.resolve(recipe, settings)
     # Fail now, not after hours of ingest.
-    choose_device(device), _checked(seed), stop_words(recipes.resolve(recipe, settings).topics.language)
+    choose_device(device), _checked(seed), stop_words(chosen.topics.language)
     corpus, targets, model, index = (Path(out, name) for name in ("corpus", "targets", "model", "index"))
     shared: dict[str, Any] = {"recipe": recipe, "settings": settings, "overwrite": overwrite}
     results = {}
-    results["ingest"] = ingest(
-        sources, corpus, format=format, text_column=text_column, image_column=image_column, encoding=encoding, **shared
-    )
+    options = ReadOptions(format, text_column, image_column, encoding)
+    # Never a share: the next stages need the whole corpus, and an array of runs is a sweep with a folder for each.
+    results["ingest"] = ingesting.ingest(as_paths(sources), corpus, chosen.ingest, options, overwrite)
     say(ingesting.describe(results["ingest"], corpus))
     results["topics"] = fit_topics(corpus, targets, seed=seed, **shared)
     say(f"{len(results['topics']['topics'])} topics over {results['topics']['vocabulary']:,} words.")

@@ -1,10 +1,14 @@
+import shutil
+from dataclasses import replace
+
 import pytest
 from tiny import contents, picture, read_jsonl, write_jsonl
 
 import ttn_fast
 from ttn_fast.artefact import Artefact
-from ttn_fast.corpus import store
+from ttn_fast.corpus import packing, store
 from ttn_fast.corpus.pictures import pack_picture
+from ttn_fast.corpus.sources import jsonl
 from ttn_fast.corpus.store import Corpus
 
 LONG = "word " * 50
@@ -63,7 +67,7 @@ def test_text_only(mixed, tmp_path):
 
 def test_no_usable_image_names_the_cause_and_leaves_nothing(tmp_path):
     table = write_jsonl(tmp_path / "t.jsonl", [{"text": "a", "image": "gone.jpg"}])
-    with pytest.raises(ttn_fast.InputError, match=r"missing_image, such as gone\.jpg.*relative to the table"):
+    with pytest.raises(ttn_fast.InputError, match=r"(?s)missing_image, such as gone\.jpg.*relative to the table"):
         ttn_fast.ingest(table, tmp_path / "new/corpus")
     assert list(tmp_path.iterdir()) == [table]
 
@@ -92,6 +96,86 @@ def test_a_corpus_inside_its_source_is_not_read_back(tmp_path):
     (tmp_path / "a.txt").write_text("hello")
     for _ in range(2):
         assert ttn_fast.ingest(tmp_path, tmp_path / "out/corpus") == {"articles": 1, "images": 1, "dropped": {}}
+
+
+def illustrated(tmp_path, pages, name="t.jsonl"):
+    """A table of one article for each list of seeds. Every use of a seed is a copy of its own."""
+    records = [
+        {"id": page, "text": "x", "images": [picture(tmp_path / f"{page}-{seed}.png", seed).name for seed in seeds]}
+        for page, seeds in enumerate(pages)
+    ]
+    return write_jsonl(tmp_path / name, records)
+
+
+@pytest.fixture
+def as_site(monkeypatch):
+    read = jsonl.source
+    monkeypatch.setattr(jsonl, "source", lambda path, *rest: replace(read(path, *rest), is_site=path.stem == "site"))
+
+
+def test_a_table_may_give_one_image_to_every_article_and_it_is_stored_once(tmp_path):
+    summary = ttn_fast.ingest(illustrated(tmp_path, [[0]] * 12 + [[1, 0]]), tmp_path / "corpus")
+    assert summary == {"articles": 13, "images": 14, "dropped": {}}
+    corpus, (common, rare) = corpus_at(tmp_path / "corpus"), (pack_picture(tmp_path / f"12-{n}.png") for n in (0, 1))
+    assert [corpus.jpeg(image) for image in range(14)] == [common] * 12 + [rare, common]
+    assert (tmp_path / "corpus/images-00000.bin").read_bytes() == common + rare
+
+
+@pytest.mark.parametrize(
+    ("pages", "uses", "limit", "is_kept"),
+    [(30, 10, 10, True), (30, 11, 10, False), (6, 3, 10, True), (6, 4, 10, False), (2, 2, 10, True), (6, 6, 0, True)],
+)
+def test_what_repeats_across_a_site_is_left_out(pages, uses, limit, is_kept, as_site, tmp_path):
+    site = illustrated(tmp_path, [[page, 99] if page < uses else [page] for page in range(pages)], "site.jsonl")
+    summary = ttn_fast.ingest(site, tmp_path / "corpus", settings={"ingest.max_repeats": limit})
+    assert summary["images"] == pages + uses * is_kept
+    assert (pack_picture(tmp_path / "0-99.png") in (tmp_path / "corpus/images-00000.bin").read_bytes()) == is_kept
+    log = [(line["name"], line["reason"]) for line in read_jsonl(tmp_path / "corpus/dropped.jsonl")]
+    assert log == ([] if is_kept else [("0-99.png", "repeated_image")])
+
+
+def test_a_table_keeps_what_is_a_logo_in_a_site(as_site, tmp_path):
+    table = illustrated(tmp_path, [[0]] * 4)
+    summary = ttn_fast.ingest([shutil.copy(table, tmp_path / "site.jsonl"), table], tmp_path / "corpus")
+    assert summary == {"articles": 4, "images": 4, "dropped": {"repeated_image": 1, "no_usable_image": 4}}
+
+
+def damaged(tmp_path, good, bad, suffix=None):
+    """`bad` lines that are cut off, or that name an unreadable file with this suffix."""
+    picture(tmp_path / "a.jpg")
+    (tmp_path / f"bad{suffix}").write_text("<svg/>")
+    line = '{"text": "%d", "image": "%s"}\n'
+    lines = [line % (n, "a.jpg") for n in range(good)]
+    lines += [line % (-n - 1, f"bad{suffix}") if suffix else '{"text\n' for n in range(bad)]
+    (tmp_path / "t.jsonl").write_text("".join(f'{{"id": {n}, {line[1:]}' for n, line in enumerate(lines)))
+    return tmp_path / "t.jsonl"
+
+
+@pytest.mark.parametrize(
+    ("good", "bad", "suffix", "limit", "status"),
+    [
+        (1, 10, None, "auto", 0),
+        (1, 11, None, "auto", 2),
+        (108, 12, ".jpg", "auto", 0),
+        (107, 12, ".jpg", "auto", 2),
+        (1, 11, ".SVG", "auto", 0),
+        (9, 1, None, 0, 2),
+        (1, 11, None, 1, 0),
+    ],
+)
+def test_too_much_damage_stops_the_run(good, bad, suffix, limit, status, ttn, tmp_path):
+    table, out = damaged(tmp_path, good, bad, suffix), tmp_path / "corpus"
+    result = ttn("ingest", table, "--out", out, "--set", f"ingest.max_damaged={limit}")
+    assert (result.status, out.exists()) == (status, status == 0)
+    assert (f"{bad} of {good + bad} " in result.err) == (status == 2)
+
+
+def test_damage_stops_a_long_run_early_and_a_higher_limit_goes_on(tmp_path, monkeypatch):
+    monkeypatch.setattr(packing, "_FAIR_SAMPLE", 1000)
+    table = damaged(tmp_path, 500, 1100)
+    with pytest.raises(ttn_fast.InputError, match="1,024 of 1,024 records are damaged"):
+        ttn_fast.ingest(table, tmp_path / "corpus")
+    assert ttn_fast.ingest(table, tmp_path / "corpus", settings={"ingest.max_damaged": 0.7})["articles"] == 500
 
 
 def test_real_wikipedia_loses_nothing(data, tmp_path):

@@ -1,145 +1,77 @@
-"""`ttn ingest`: stream the sources' articles through the filters into a CORPUS."""
+"""`ttn ingest`: the sources' pieces are packed into parts, and the last process to finish assembles the CORPUS."""
 
-import json
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack
-from functools import partial
+from collections.abc import Sequence
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Any, TextIO
+from tempfile import mkdtemp
+from typing import Any
 
-from ttn_fast.artefact import Artefact, digest
-from ttn_fast.corpus.pictures import Unusable, pack_picture
+from ttn_fast.artefact import digest
+from ttn_fast.corpus.assembly import NothingUsable, assemble
+from ttn_fast.corpus.packing import pack_share
 from ttn_fast.corpus.settings import IngestSettings
+from ttn_fast.corpus.shares import EVERYTHING, Share
 from ttn_fast.corpus.sources import open_source
-from ttn_fast.corpus.sources.base import MAX_TEXT, Article, Dropped, Missing, Picture, ReadOptions, Source, Stored
-from ttn_fast.corpus.store import DROP_LOG, CorpusWriter
+from ttn_fast.corpus.sources.base import ReadOptions, Source
+from ttn_fast.corpus.store import DROP_LOG
+from ttn_fast.corpus.workshop import Workshop
 from ttn_fast.errors import InputError
 from ttn_fast.files import PathLike, existing
 from ttn_fast.output import Plan, open_output
-from ttn_fast.progress import Progress
-from ttn_fast.threads import map_ahead
-
-# The unit of work is one picture, so an article with thousands of them is neither serial nor held in memory.
-_Job = tuple[Article, Picture] | Article | Dropped
-_Packed = tuple[Article, Picture, bytes] | Article | Dropped
-
-_WAYS_OUT = {
-    "missing_image": "Image paths are absolute, or relative to the table.",
-    "image_is_a_url": "Download the images first, for example with img2dataset, and ingest its folder.",
-    "no_image": "Use --text-only for a corpus without pictures.",
-}
 
 
 def ingest(
-    paths: Sequence[Path], out: PathLike, settings: IngestSettings, options: ReadOptions, overwrite: bool
-) -> Artefact:
+    paths: Sequence[Path],
+    out: PathLike,
+    settings: IngestSettings,
+    options: ReadOptions,
+    overwrite: bool,
+    share: Share = EVERYTHING,
+) -> dict[str, Any]:
+    """The corpus's summary. While other shares are still to come, it is empty and says `unfinished`."""
     if not paths:
-        raise InputError("Give at least one source: a table or a folder.")
-    for path, count in Counter(path.resolve() for path in paths).items():
+        raise InputError("Give at least one source: a file or a folder.")
+    for path, count in Counter(existing(path).resolve() for path in paths).items():
         if count > 1:
             raise InputError(f"{path} is given twice, which would double its articles. Name it once.")
-    with open_output(out, "corpus", overwrite, reads=[existing(path) for path in paths]) as output:
-        with ExitStack() as stack:
-            sources = [
-                open_source(path, options, Path(stack.enter_context(TemporaryDirectory(dir=output.staging))))
-                for path in paths
-            ]
-            fingerprint = digest([source.fingerprint for source in sources])
-            plan = Plan(settings.by_name() | {"text_only": options.text_only}, {"source": fingerprint})
-            if finished := output.up_to_date(plan):
-                return finished
+    with open_output(out, "corpus", overwrite, paths, shared=share.of > 1) as output, Workshop(output, share) as shop:
+        with output.beside_others():
+            sources = [open_source(path, options, Path(mkdtemp(dir=shop.scratch))) for path in paths]
+        plan = _plan(sources, settings, options)
+        if finished := output.up_to_date(plan):
+            shop.clear(plan)  # a kill may have come between the manifest and the clearing up
+            return finished.summary
 
-            jobs = (job for source in sources for job in _jobs(source, settings, options.text_only))
-            writer = stack.enter_context(CorpusWriter(output.staging))
-            drops = _DropLog(stack.enter_context((output.staging / DROP_LOG).open("w", encoding="utf-8")))
-            progress = stack.enter_context(Progress("ingest"))
-            _write(map_ahead(partial(_pack, settings), jobs), writer, drops, progress, options.text_only)
-        if not writer.article_count:
-            raise InputError(
-                f"{', '.join(map(str, paths))}: no article with a usable image and text. {drops.explain()}"
-            )
-        summary = {"articles": writer.article_count, "images": writer.image_count, "dropped": dict(drops.counts)}
-        return output.publish(plan, summary)
+        folder = shop.begin(plan)
+        with output.beside_others():
+            parts = pack_share(sources, share, folder, shop.scratch, settings, options.text_only)
+        if shop.has_company() or not all(part.is_done() for part in parts):
+            return {"articles": 0, "images": 0, "dropped": {}, "unfinished": True}
+
+        has_site = any(source.is_site for source in sources)
+        try:
+            summary, names = assemble(parts, folder / "corpus", shop.scratch, settings, options.text_only, has_site)
+        except NothingUsable as dropped:
+            shop.clear(plan)
+            lack = f"{', '.join(map(str, paths))}: no article with {'' if options.text_only else 'a usable image and '}"
+            advice = dict.fromkeys(source.advice for source in sources if source.advice)
+            raise InputError("\n".join([f"{lack}text. {dropped}", *advice])) from None
+        # A run that was killed while it published has moved some of the files already.
+        files = [file if (file := folder / "corpus" / name).exists() else output.path / name for name in names]
+        output.publish(plan, summary, files)
+        shop.clear(plan)
+        return summary
 
 
 def describe(summary: dict[str, Any], corpus: Path) -> str:
+    if summary.get("unfinished"):
+        return f"{corpus}: this process's share is done. The last process to finish completes the corpus."
     dropped = ", ".join(f"{count:,} {reason}" for reason, count in summary["dropped"].items())
     kept = f"{corpus}: {summary['articles']:,} articles, {summary['images']:,} images."
     return f"{kept} Dropped: {dropped}; see {corpus / DROP_LOG}." if dropped else f"{kept} Nothing was dropped."
 
 
-def _jobs(source: Source, settings: IngestSettings, text_only: bool) -> Iterator[_Job]:
-    for item in (item for piece in source.pieces for item in (source.read or iter)(piece)):
-        if isinstance(item, Dropped):
-            yield item
-            continue
-        words = len(item.text.split(maxsplit=settings.min_words))
-        if words == 0:
-            yield item.dropped("no_text", "its text is empty")
-        elif words < settings.min_words:
-            yield item.dropped("too_few_words", f"{words} is under ingest.min_words, {settings.min_words}")
-        elif len(item.text) > MAX_TEXT:
-            yield item.dropped("text_too_long", f"over {MAX_TEXT:,} characters")
-        elif not item.pictures and not text_only:
-            yield item.dropped("no_image", "it names no image")
-        else:
-            yield from ((item, picture) for picture in ([] if text_only else item.pictures))
-            yield item
-
-
-def _pack(settings: IngestSettings, job: _Job) -> _Packed:
-    if not isinstance(job, tuple):
-        return job
-    article, picture = job
-    if isinstance(content := picture.content, Missing):
-        return Dropped("image", picture.name, article.source, *content)
-    try:
-        content = content.fetch() if isinstance(content, Stored) else content
-        return article, picture, pack_picture(content, settings, picture.original)
-    except Unusable as why:
-        return Dropped("image", picture.name, article.source, why.reason, why.detail)
-
-
-def _write(
-    results: Iterable[_Packed], writer: CorpusWriter, drops: "_DropLog", progress: Progress, text_only: bool
-) -> None:
-    has_image = False
-    for result in results:
-        if isinstance(result, tuple):
-            writer.add_image(*result)
-            has_image = True
-        elif isinstance(result, Dropped):
-            drops.add(result)
-            progress.advance(result.kind == "article")
-        else:
-            if has_image or text_only:
-                writer.add_article(result)
-            else:
-                drops.add(
-                    Dropped("article", result.name, result.source, "no_usable_image", "all its images were dropped")
-                )
-            has_image = False
-            progress.advance()
-
-
-class _DropLog:
-    def __init__(self, file: TextIO) -> None:
-        self._file = file
-        self._first: dict[str, Dropped] = {}
-        self.counts: Counter[str] = Counter()
-
-    def add(self, item: Dropped) -> None:
-        self._file.write(json.dumps(vars(item)) + "\n")
-        self._first.setdefault(item.reason, item)
-        self.counts[item.reason] += 1
-
-    def explain(self) -> str:
-        lines = [
-            f"\n  {count:,} × {reason}, such as {self._first[reason].name}: {self._first[reason].detail}. "
-            + _WAYS_OUT.get(reason, "")
-            for reason, count in self.counts.most_common()
-            if reason != "no_usable_image"  # it follows from the others
-        ]
-        return "Dropped:" + "".join(line.rstrip() for line in lines) if lines else "It is empty."
+def _plan(sources: Sequence[Source], settings: IngestSettings, options: ReadOptions) -> Plan:
+    named = settings.by_name() | {"text_only": options.text_only}
+    del named["ingest.max_damaged"]  # it changes no content, and a run that it stopped may go on under a higher one
+    return Plan(named, {"source": digest([source.fingerprint for source in sources])})

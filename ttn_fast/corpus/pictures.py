@@ -17,7 +17,8 @@ SIDE = 256
 MAX_PIXELS = 178_000_000
 SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".gif", ".webp", ".bmp", ".tif", ".tiff", ".avif"}
 # Taken for pictures, so that they are reported as unreadable and not passed over in silence.
-SUFFIXES |= {".heic", ".heif", ".svg", ".jxl"}
+UNREAD_SUFFIXES = (".heic", ".heif", ".svg", ".jxl")
+SUFFIXES |= set(UNREAD_SUFFIXES)
 
 _FORMATS = ["JPEG", "PNG", "GIF", "WEBP", "BMP", "TIFF", "AVIF"]  # not EPS and its like, which run programs
 _UPRIGHT = {

@@ -1,17 +1,17 @@
 """The CORPUS on disk: JPEGs packed in shards behind an offset table, and Parquet tables for the rest."""
 
+import hashlib
 import mmap
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
-from typing import BinaryIO, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from ttn_fast.artefact import Artefact
-from ttn_fast.corpus.sources.base import Article, Picture
 from ttn_fast.errors import InputError
 from ttn_fast.tables import TableWriter, read_rows
 
@@ -24,8 +24,20 @@ _ARTICLES, _IMAGES, _OFFSETS = "articles.parquet", "images.parquet", "offsets.np
 _OFFSET_ROW = np.dtype([("article", "<i8"), ("shard", "<i8"), ("start", "<i8"), ("length", "<i8")])
 
 
-def _shard_name(number: int) -> str:
+class Place(NamedTuple):
+    """Images with the same content have the same place."""
+
+    shard: int
+    start: int
+    length: int
+
+
+def shard_name(number: int) -> str:
     return f"images-{number:05}.bin"
+
+
+def content_key(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:32]
 
 
 class Corpus:
@@ -60,21 +72,20 @@ class Corpus:
     def _shards(self) -> list[mmap.mmap]:
         shards = []
         for number in range(int(self._offsets["shard"].max()) + 1):
-            with (self.artefact.path / _shard_name(number)).open("rb") as file:
+            with (self.artefact.path / shard_name(number)).open("rb") as file:
                 shards.append(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
         return shards
 
 
 class CorpusWriter:
-    """Add an article's images, then the article."""
+    """Writes the tables, and decides where in the shards each JPEG is to lie."""
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._files = folder, ExitStack()
         self._articles = self._files.enter_context(TableWriter(folder / _ARTICLES, ARTICLE_COLUMNS))
         self._images = self._files.enter_context(TableWriter(folder / _IMAGES, IMAGE_COLUMNS))
         self._offsets = array("q")
-        self._shard: BinaryIO | None = None
-        self._shard_number = -1
+        self._last = Place(0, 0, 0)
         self.article_count = self.image_count = 0
 
     def __enter__(self) -> Self:
@@ -85,20 +96,15 @@ class CorpusWriter:
         if failure is None:
             np.save(self._folder / _OFFSETS, np.frombuffer(self._offsets, _OFFSET_ROW))
 
-    def add_image(self, article: Article, picture: Picture, jpeg: bytes) -> None:
-        if self._shard is None or self._shard.tell() + len(jpeg) > SHARD_BYTES:
-            if self._shard:
-                self._shard.close()
-            self._shard_number += 1
-            self._shard = self._files.enter_context((self._folder / _shard_name(self._shard_number)).open("wb"))
-        self._offsets.extend([self.article_count, self._shard_number, self._shard.tell(), len(jpeg)])
-        self._shard.write(jpeg)
-        path = str(picture.content) if isinstance(picture.content, Path) else ""
-        self._images.add(
-            {"name": picture.name, "path": path, "title": article.name, "url": article.url, **picture.credit}
-        )
-        self.image_count += 1
+    def reserve(self, length: int) -> Place:
+        shard, end = self._last.shard, self._last.start + self._last.length
+        self._last = Place(shard + 1, 0, length) if end and end + length > SHARD_BYTES else Place(shard, end, length)
+        return self._last
 
-    def add_article(self, article: Article) -> None:
-        self._articles.add({column: getattr(article, column) for column in ARTICLE_COLUMNS})
+    def add(self, article: dict[str, str], images: Iterable[tuple[dict[str, str], Place]]) -> None:
+        for row, place in images:
+            self._offsets.extend([self.article_count, *place])
+            self._images.add({"title": article["name"], "url": article["url"], **row})
+            self.image_count += 1
+        self._articles.add(article)
         self.article_count += 1

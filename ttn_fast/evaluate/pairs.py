@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from contextlib import suppress
-from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -43,7 +42,8 @@ def evaluate_pairs(
             corpus = Artefact.open(paths[0], "corpus")
         else:
             options = ReadOptions(format, text_column, image_column, encoding)
-            corpus = ingest(paths, Path(scratch), IngestSettings(), options, overwrite=False)
+            ingest(paths, scratch, IngestSettings(), options, overwrite=False)
+            corpus = Artefact.open(scratch, "corpus")
         with suppress(InputError):  # a model may have moved away from its corpus
             if trained.input("targets").inputs["corpus"]["fingerprint"] == corpus.fingerprint:
                 say("The model was trained on this data, so these scores flatter it.")

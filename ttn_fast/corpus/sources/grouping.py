@@ -18,11 +18,10 @@ from typing import Any
 
 from ttn_fast.corpus.sources.base import PIECE_RECORDS, Article, Dropped, Item, Missing, Picture, Source, in_pieces
 from ttn_fast.corpus.sources.columns import CREDITS, Row
-from ttn_fast.files import stamp, storable
+from ttn_fast.corpus.store import content_key
+from ttn_fast.files import scratch_database, stamp, storable
 
 _SCHEMA = """
-    PRAGMA journal_mode = OFF;
-    PRAGMA synchronous = OFF;
     CREATE TABLE dropped (record TEXT);
     CREATE TABLE blobs (key TEXT PRIMARY KEY, content BLOB);
     CREATE TABLE texts (key TEXT PRIMARY KEY, text TEXT);
@@ -40,8 +39,7 @@ _PARTS_BY_ARTICLE = """
 
 def grouped(rows: Iterable[Row | Dropped], table: Path, scratch: Path) -> Source:
     digest = hashlib.sha256()
-    with closing(sqlite3.connect(scratch / "rows")) as database:
-        database.executescript(_SCHEMA)
+    with scratch_database(scratch / "rows", _SCHEMA) as database:
         for row in rows:
             if isinstance(row, Dropped):
                 database.execute("INSERT INTO dropped VALUES (?)", [json.dumps(vars(row))])
@@ -62,13 +60,13 @@ def grouped(rows: Iterable[Row | Dropped], table: Path, scratch: Path) -> Source
 def _add(database: sqlite3.Connection, row: Row, table: Path) -> list[Any]:
     """Returns what tells this row's content from any other."""
     text = storable(row.text)
-    text_key = _key(text.encode()) if text else ""
+    text_key = content_key(text.encode()) if text else ""
     database.execute("INSERT OR IGNORE INTO texts VALUES (?, ?)", [text_key, text])
     identity = next((f"named {role} {row.details[role]}" for role in ("id", "title") if row.details.get(role)), None)
     marks: list[Any] = [text_key]
     for place, (name, content) in enumerate(row.images or [("", None)], 1):
         if content is not None:
-            name, image_key = name or f"{table.name}, {row.place}, image {place}", f"bytes {_key(content)}"
+            name, image_key = name or f"{table.name}, {row.place}, image {place}", f"bytes {content_key(content)}"
             database.execute("INSERT OR IGNORE INTO blobs VALUES (?, ?)", [image_key, content])
             marks += [name, image_key]
         else:
@@ -92,7 +90,7 @@ def _number_articles(database: sqlite3.Connection) -> None:
     )
     for first, own_parts in itertools.groupby(parts, lambda part: part[0]):
         if whole_text := " ".join(dict.fromkeys(key for _, key in own_parts if key)):
-            key = _key(whole_text.encode())
+            key = content_key(whole_text.encode())
             database.execute("INSERT OR IGNORE INTO whole_texts VALUES (?, ?)", [key, first])
             database.execute(
                 "UPDATE owners SET article = (SELECT article FROM whole_texts WHERE key = ?) WHERE first = ?",
@@ -145,7 +143,3 @@ def _locate(name: str, table: Path) -> Path | Missing:
     if "\\" in name and not os.path.exists(path):  # noqa: PTH110  (this one never raises)
         path = table.parent / name.replace("\\", "/")
     return path.absolute()
-
-
-def _key(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:32]

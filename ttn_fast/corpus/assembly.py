@@ -1,0 +1,146 @@
+"""The second half of ingest, which one process does: the parts become the files of a CORPUS.
+
+The result depends only on the parts' entries, in order, and not on which part holds a picture. So it is the same
+however the work was shared or interrupted.
+"""
+
+import json
+import sqlite3
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from ttn_fast.corpus.drops import Damage, DropLog
+from ttn_fast.corpus.parts import Entry, Part
+from ttn_fast.corpus.settings import IngestSettings
+from ttn_fast.corpus.sources.base import Dropped
+from ttn_fast.corpus.store import DROP_LOG, CorpusWriter, Place, shard_name
+from ttn_fast.files import atomic, scratch_database, write_json
+from ttn_fast.progress import Progress
+
+_SCHEMA = """
+    CREATE TABLE outcomes (key TEXT PRIMARY KEY, content TEXT, why TEXT) WITHOUT ROWID;
+    CREATE TABLE jpegs (content TEXT PRIMARY KEY, part, start, length, shard, shard_start) WITHOUT ROWID;
+    CREATE TABLE uses (content TEXT, site INTEGER, articles INTEGER, PRIMARY KEY (content, site)) WITHOUT ROWID;
+    CREATE TABLE sites (site INTEGER PRIMARY KEY, articles INTEGER);
+    CREATE TABLE repeats (content TEXT PRIMARY KEY, articles INTEGER, is_logged DEFAULT FALSE) WITHOUT ROWID;
+"""
+_REPEATS = """
+    INSERT INTO repeats (content, articles)
+    SELECT content, sum(uses.articles) FROM uses JOIN sites USING (site) GROUP BY content
+    HAVING sum(uses.articles) > ? OR max(uses.articles > max(sites.articles / 2, 2))
+"""
+_PICTURE = """
+    SELECT content, why, length, shard, shard_start, articles, is_logged
+    FROM outcomes LEFT JOIN jpegs USING (content) LEFT JOIN repeats USING (content) WHERE key = ?
+"""
+
+
+class NothingUsable(Exception):
+    """With what was dropped, and why."""
+
+
+def assemble(
+    parts: Sequence[Part], folder: Path, scratch: Path, settings: IngestSettings, text_only: bool, has_site: bool
+) -> tuple[dict[str, Any], list[str]]:
+    """Write the corpus's files into `folder`, or go on doing so. Returns its summary and their names."""
+    if not (note := folder / ".assembled").exists():
+        folder.mkdir(exist_ok=True)
+        with scratch_database(scratch / "pictures", _SCHEMA) as database:
+            _index(database, parts)
+            if has_site and settings.max_repeats:
+                _find_repeats(database, parts, settings.max_repeats)
+            summary = _write_tables(database, parts, folder, Damage(settings), text_only)
+            _write_shards(database, parts, folder)
+        write_json(note, [summary, sorted(file.name for file in folder.glob("[!.]*"))])
+    summary, names = json.loads(note.read_text())
+    return summary, names
+
+
+def _entries(parts: Sequence[Part], label: str) -> Iterator[Entry | Dropped]:
+    with Progress(label, len(parts)) as progress:
+        for part in parts:
+            yield from part.entries()
+            progress.advance()
+
+
+def _index(database: sqlite3.Connection, parts: Sequence[Part]) -> None:
+    for part in parts:
+        for key, content, start, length, *why in part.outcomes():
+            database.execute("INSERT OR IGNORE INTO outcomes VALUES (?, ?, ?)", [key, content, json.dumps(why)])
+            if content:
+                place = [content, part.number, start, length]
+                database.execute("INSERT OR IGNORE INTO jpegs VALUES (?, ?, ?, ?, NULL, NULL)", place)
+
+
+def _find_repeats(database: sqlite3.Connection, parts: Sequence[Part], most: int) -> None:
+    """By content, since a saved site has a copy of its logo beside every page."""
+    one_more = "ON CONFLICT DO UPDATE SET articles = articles + 1"
+    for entry in _entries(parts, "ingest, repeats"):
+        if isinstance(entry, Entry) and entry.site is not None:
+            database.execute(f"INSERT INTO sites VALUES (?, 1) {one_more}", [entry.site])
+            for content in {database.execute(_PICTURE, [key]).fetchone()[0] for key, _ in entry.images} - {""}:
+                database.execute(f"INSERT INTO uses VALUES (?, ?, 1) {one_more}", [content, entry.site])
+    database.execute(_REPEATS, [most])
+
+
+def _write_tables(
+    database: sqlite3.Connection, parts: Sequence[Part], folder: Path, damage: Damage, text_only: bool
+) -> dict[str, Any]:
+    with CorpusWriter(folder) as writer, (folder / DROP_LOG).open("w", encoding="utf-8") as log:
+        drops = DropLog(log)
+        for entry in _entries(parts, "ingest, tables"):
+            if isinstance(entry, Dropped):
+                damage.count(entry.kind == "image", entry)
+                drops.add(entry)
+                continue
+            damage.count(False)
+            if (images := list(_kept_images(database, entry, writer, drops, damage))) or text_only:
+                writer.add(entry.row, images)
+            else:
+                name, source = entry.row["name"], entry.row["source"]
+                drops.add(Dropped("article", name, source, "no_usable_image", "all its images were dropped"))
+    if not writer.article_count:
+        raise NothingUsable(drops.explain())
+    damage.check()
+    return {"articles": writer.article_count, "images": writer.image_count, "dropped": dict(drops.counts)}
+
+
+def _kept_images(
+    database: sqlite3.Connection, entry: Entry, writer: CorpusWriter, drops: DropLog, damage: Damage
+) -> Iterator[tuple[dict[str, str], Place]]:
+    for key, row in entry.images:
+        content, why, length, shard, start, repeats, is_logged = database.execute(_PICTURE, [key]).fetchone()
+        dropped = None if content else Dropped("image", row["name"], entry.row["source"], *json.loads(why))
+        damage.count(True, dropped)
+        if dropped:
+            drops.add(dropped)
+        elif repeats and entry.site is not None:
+            if not is_logged:  # once, since an icon may have a million uses
+                detail = f"it is in {repeats:,} articles, like an icon or a logo"
+                drops.add(Dropped("image", row["name"], entry.row["source"], "repeated_image", detail))
+                database.execute("UPDATE repeats SET is_logged = TRUE WHERE content = ?", [content])
+        else:
+            if shard is None:
+                shard, start, _ = writer.reserve(length)
+                database.execute(
+                    "UPDATE jpegs SET shard = ?, shard_start = ? WHERE content = ?", [shard, start, content]
+                )
+            yield row, Place(shard, start, length)
+
+
+def _write_shards(database: sqlite3.Connection, parts: Sequence[Part], folder: Path) -> None:
+    """A part's JPEGs go as soon as they are in whole shards, so the disk holds only about one shard twice."""
+    database.execute("CREATE INDEX in_order ON jpegs (shard, shard_start)")
+    last_shard = dict(database.execute("SELECT part, max(shard) FROM jpegs WHERE shard NOTNULL GROUP BY part"))
+    count = max(last_shard.values(), default=-1) + 1
+    contents = "SELECT part, start, length, content FROM jpegs WHERE shard = ? ORDER BY shard_start"
+    with Progress("ingest, shards", count) as progress:
+        for shard in range(count):
+            if not (path := folder / shard_name(shard)).exists():
+                with atomic(path) as temporary, temporary.open("wb") as file:
+                    file.writelines(parts[part].jpeg(*place) for part, *place in database.execute(contents, [shard]))
+            for part in parts:
+                if last_shard.get(part.number, 0) == shard:
+                    part.jpegs.unlink(missing_ok=True)
+            progress.advance()

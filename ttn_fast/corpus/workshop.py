@@ -1,0 +1,84 @@
+"""The hidden folder in `--out` that holds an unfinished ingest. It outlives a run, and several processes may share it.
+
+Each process holds a lock there for as long as it runs. It enters, looks around and leaves under the lock of `--out`.
+"""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Self
+
+from filelock import FileLock, Timeout
+
+from ttn_fast.artefact import digest
+from ttn_fast.corpus.parts import done_parts
+from ttn_fast.corpus.shares import Share
+from ttn_fast.errors import InputError
+from ttn_fast.files import write_json
+from ttn_fast.output import Output, Plan
+
+_FEW_PARTS = 8
+
+
+class Workshop:
+    def __init__(self, output: Output, share: Share) -> None:
+        self._output, self._share = output, share
+        self._root = output.path / ".ttn-ingest"
+        self.scratch = self._root / f"share-{share.number}-of-{share.of}"  # this run's own
+        self._lock = FileLock(f"{self.scratch}.lock", timeout=0)
+        self._parts_before = self._count_parts()
+
+    def __enter__(self) -> Self:
+        running = self._running()
+        if self.scratch.name in running or any(not name.endswith(f"-of-{self._share.of}") for name in running):
+            raise InputError(f"Another run is writing {self._output.path}. Wait for it, or choose another --out.")
+        shutil.rmtree(self.scratch, ignore_errors=True)  # left by a run that was killed
+        self.scratch.mkdir(parents=True)
+        self._lock.acquire()
+        return self
+
+    def __exit__(self, _: object, failure: BaseException | None, __: object) -> None:
+        shutil.rmtree(self.scratch)
+        self._lock.release()
+        parts = self._count_parts()
+        # A short run that was refused leaves nothing, so that the mended source needs no --overwrite.
+        was_in_vain = isinstance(failure, InputError) and not self._parts_before and parts < _FEW_PARTS
+        if (was_in_vain or not parts) and not self._running():
+            shutil.rmtree(self._root)
+
+    def has_company(self) -> bool:
+        return bool(self._running())
+
+    def begin(self, plan: Plan) -> Path:
+        """The folder for this plan's parts, with those that are done. Another plan's need `overwrite`."""
+        note = self._root / "plan.json"
+        earlier = Plan(*json.loads(note.read_text())) if note.exists() else plan
+        if any(done_parts(self._folder(earlier))) and (problems := plan.differences(earlier)):
+            self._output.refuse_unless_overwriting(["it is unfinished", *problems])
+            self.clear(earlier)
+        write_json(note, [plan.settings, plan.inputs])
+        self._folder(plan).mkdir(exist_ok=True)
+        return self._folder(plan)
+
+    def clear(self, plan: Plan) -> None:
+        if (folder := self._folder(plan)).exists():
+            # Renamed first, so that a kill leaves all of the parts or none.
+            shutil.rmtree(folder.rename(self.scratch / "cleared"))
+
+    def _folder(self, plan: Plan) -> Path:
+        return self._root / f"parts-{digest([plan.settings, plan.inputs])}"
+
+    def _count_parts(self) -> int:
+        return sum(1 for folder in self._root.glob("parts-*") for _ in done_parts(folder))
+
+    def _running(self) -> list[str]:
+        """The shares that other processes are working on."""
+        running = []
+        for file in self._root.glob("*.lock"):
+            if not (self._lock.is_locked and file.stem == self.scratch.name):
+                try:
+                    with FileLock(file, timeout=0):
+                        pass
+                except Timeout:
+                    running.append(file.stem)
+        return running
