@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -33,9 +34,8 @@ _BLOCKS = (
     "header, summary, address, center"
 )
 _BREAK, _HEADING = "\u2029", "\ufdd0"  # in the source, a line break is only a space
-_NESTING_TAG = re.compile(
-    r"<(/?)(?!(?:p|li|d[dt]|t[dhr]|option|br|hr|wbr|img|input|meta|link|source|area|col)\b)[a-z][^<>]*+(?<!/)>", re.I
-)
+_NEVER_NESTED = "p|li|d[dt]|t[dhr]|option|w?br|hr|img|input|meta|link|source|area|col|path|circle|rect|line|polygon|use"
+_NESTING_TAG = re.compile(rf"<(/?)(?!(?:{_NEVER_NESTED})\b)([a-z]\w*)")
 _SRCSET_ENTRY = re.compile(r"([^\s,]\S*+)(?:(?<!,)\s+(\d{1,6}(?:\.\d+)?)[wx])?")
 
 
@@ -77,9 +77,14 @@ def read_html(html: str) -> Page | None:
 
 
 def _check_depth(html: str) -> None:
-    if html.count("<") > 2 * MAX_DEPTH:
-        steps = (-1 if closes else 1 for closes in _NESTING_TAG.findall(html))
-        if max(itertools.accumulate(steps, lambda depth, step: max(depth + step, 0), initial=0)) > MAX_DEPTH:
+    if html.count("<") <= 2 * MAX_DEPTH:  # too short to be slow
+        return
+    unclosed: Counter[str] = Counter()
+    depth = 0
+    for closes, tag in _NESTING_TAG.findall(html.lower()):
+        step = -bool(unclosed[tag]) if closes else 1
+        unclosed[tag] += step
+        if (depth := depth + step) > MAX_DEPTH:
             raise TooDeep(f"its elements are nested over {MAX_DEPTH:,} deep")
 
 

@@ -24,7 +24,7 @@ _BRACKET = re.compile(r"(\{\{|\}\}|\[\[(?!\[)|\]\])")
 _LANGUAGE = re.compile(r"[a-z]{2,3}(-[a-z]+)*|simple")
 _PICTURE = re.compile(r"\.(jpe?g|png|gif|webp|tiff?|svg)\Z", re.I)
 _SIZE = re.compile(r"(\d{0,5})(?:x(\d{1,5}))? ?(?:px|пкс)")
-_NAMED = re.compile(r"\s*[\w -]++=")
+_NAMED = re.compile(r"[\w\s-]++=")
 _INLINE = "a|abbr|b|bdi|big|cite|code|del|em|font|i|ins|kbd|mark|q|s|samp|small|span|strike|strong|sub|sup|tt|u|var"
 _UNSEEN = re.compile(rf"''++|__[^\W_a-z]++(?:_[^\W_a-z]++)*+__|</?(?i:{_INLINE})(?:\s[^<>]*+)?>")
 _TAG = re.compile(r"</?[a-zA-Z][a-zA-Z0-9]*+(?:[\s/][^<>]*+)?>")

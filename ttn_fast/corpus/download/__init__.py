@@ -1,0 +1,1 @@
+"""Downloading the pictures that a MediaWiki dump names."""
