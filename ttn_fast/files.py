@@ -60,15 +60,18 @@ def as_paths(paths: PathLike | Iterable[PathLike]) -> list[Path]:
     return [Path(path) for path in listed]
 
 
-def walk(folder: Path) -> Iterator[list[Path]]:
-    """The files of each folder under `folder`, sorted. Hidden names and ttn-fast's own output are passed over."""
+def walk(folder: Path, follow_links: bool = True) -> Iterator[list[Path]]:
+    """The files of each folder under `folder`, sorted. Hidden names and ttn-fast's own output are passed over.
+
+    A link to a folder that is not followed stands among the files.
+    """
 
     def refuse(error: OSError) -> None:
         raise InputError(f"Cannot read the folder {error.filename}: {error.strerror}.")
 
     seen = set()  # links may lead to a folder twice, or in a circle
     outputs = set()
-    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
+    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=follow_links):
         if (real := os.path.realpath(parent)) in seen:
             folders.clear()
             continue
@@ -77,6 +80,7 @@ def walk(folder: Path) -> Iterator[list[Path]]:
             outputs.add(Path(parent))
             names = [name for name in names if Path(name).suffix not in _OUTPUT_SUFFIXES]
         folders[:] = sorted(name for name in folders if not name.startswith("."))
+        names += [name for name in folders if not follow_links and Path(parent, name).is_symlink()]
         yield [Path(parent, name) for name in sorted(names) if not name.startswith(".")]
 
 

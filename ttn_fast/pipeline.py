@@ -13,6 +13,7 @@ from ttn_fast.artefact import Artefact
 from ttn_fast.corpus import ingest as ingesting
 from ttn_fast.corpus.shares import own_share
 from ttn_fast.corpus.sources.base import ReadOptions
+from ttn_fast.corpus.sources.mediawiki import download_images
 from ttn_fast.embed.inputs import Inputs
 from ttn_fast.errors import InputError
 from ttn_fast.files import PathLike, as_paths
@@ -36,14 +37,20 @@ def ingest(
     text_column: str | None = None,
     image_column: str | None = None,
     encoding: str | None = None,
+    images: PathLike | None = None,
+    download: str | None = None,
     text_only: bool = False,
     overwrite: bool = False,
 ) -> dict[str, Any]:
-    """Pack illustrated articles into a CORPUS, or resume. Under torchrun or in a SLURM array, do one share."""
-    options = ReadOptions(format, text_column, image_column, encoding, text_only)
-    return ingesting.ingest(
-        as_paths(sources), out, recipes.resolve(recipe, settings).ingest, options, overwrite, own_share()
-    )
+    """Pack illustrated articles into a CORPUS, or resume. Under torchrun or in a SLURM array, do one share.
+
+    `images` is the folder of a MediaWiki dump's pictures. `download`, the user's contact, fills it from Wikimedia.
+    """
+    paths, chosen, share = as_paths(sources), recipes.resolve(recipe, settings), own_share()
+    options = ReadOptions(format, text_column, image_column, encoding, text_only, Path(images) if images else None)
+    if download is not None:
+        download_images(paths, Path(out), options, download, chosen.ingest, chosen.download)
+    return ingesting.ingest(paths, out, chosen.ingest, options, overwrite, share)
 
 
 def fit_topics(
@@ -118,6 +125,8 @@ def run(
     text_column: str | None = None,
     image_column: str | None = None,
     encoding: str | None = None,
+    images: PathLike | None = None,
+    download: str | None = None,
     device: str = "auto",
     seed: int = 0,
     overwrite: bool = False,
@@ -132,9 +141,12 @@ def run(
     corpus, targets, model, index = (Path(out, name) for name in ("corpus", "targets", "model", "index"))
     shared: dict[str, Any] = {"recipe": recipe, "settings": settings, "overwrite": overwrite}
     results = {}
-    options = ReadOptions(format, text_column, image_column, encoding)
+    paths = as_paths(sources)
+    options = ReadOptions(format, text_column, image_column, encoding, images=Path(images) if images else None)
+    if download is not None:
+        download_images(paths, corpus, options, download, chosen.ingest, chosen.download)
     # Never a share: the next stages need the whole corpus, and an array of runs is a sweep with a folder for each.
-    results["ingest"] = ingesting.ingest(as_paths(sources), corpus, chosen.ingest, options, overwrite)
+    results["ingest"] = ingesting.ingest(paths, corpus, chosen.ingest, options, overwrite)
     say(ingesting.describe(results["ingest"], corpus))
     results["topics"] = fit_topics(corpus, targets, seed=seed, **shared)
     say(f"{len(results['topics']['topics'])} topics over {results['topics']['vocabulary']:,} words.")

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ttn_fast.config import Settings, suggestion
+from ttn_fast.corpus.download.settings import DownloadSettings
 from ttn_fast.corpus.settings import IngestSettings
 from ttn_fast.errors import InputError
 from ttn_fast.feed.settings import FeedSettings
@@ -21,6 +22,7 @@ IMAGES_FOR_PAPER = 50_000
 @dataclass(frozen=True)
 class Recipe:
     name: str
+    download: DownloadSettings = field(default_factory=DownloadSettings)
     ingest: IngestSettings = field(default_factory=IngestSettings)
     topics: TopicSettings = field(default_factory=TopicSettings)
     feed: FeedSettings = field(default_factory=FeedSettings)

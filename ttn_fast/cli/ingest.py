@@ -12,12 +12,14 @@ from ttn_fast.cli import shared
 @shared.output("CORPUS")
 @click.option("--text-only", is_flag=True, help="Keep no pictures: a corpus for `topics` alone.")
 @shared.source
+@shared.download
 @shared.recipe
 @shared.usual
 def command(as_json: bool, **arguments: Any) -> None:
     """Pack illustrated articles into a CORPUS.
 
-    A SOURCE is a JSONL, CSV, TSV or Parquet table, or a folder of image and text pairs.
+    A SOURCE is a Kiwix ZIM, a MediaWiki XML dump, a folder of HTML or Markdown pages, a JSONL, CSV, TSV or Parquet
+    table, or a folder of image and text pairs.
     """
     from ttn_fast.corpus.ingest import describe
 

@@ -13,6 +13,7 @@ from ttn_fast.cli import embed, shared, topics, train
 @click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
 @shared.output("DIR")
 @shared.source
+@shared.download
 @shared.recipe
 @shared.device
 @shared.seed

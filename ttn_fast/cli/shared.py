@@ -49,10 +49,14 @@ recipe = _together(
     ),
 )
 source = _together(
-    click.option("--format", metavar="NAME", help="jsonl, csv, tsv, parquet or pairs. By default it is recognised."),
+    click.option("--format", metavar="NAME", help="Such as csv, zim or html. By default it is recognised."),
     click.option("--text-column", metavar="NAME", help="If it is not `text` or `caption`."),
     click.option("--image-column", metavar="NAME", help="If it is not `image` or `images`."),
     click.option("--encoding", metavar="NAME", help="If the text is not UTF-8."),
+    click.option("--images", metavar="FOLDER", help="Where the images of a MediaWiki dump are."),
+)
+download = click.option(
+    "--download", metavar="YOUR-EMAIL", help="Fill --images from Wikimedia first, which asks for your contact."
 )
 device = click.option("--device", default="auto", help="auto, cpu, cuda or cuda:N.")
 seed = click.option("--seed", default=0, help="Decides every random choice.")

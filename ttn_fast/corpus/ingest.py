@@ -13,6 +13,7 @@ from ttn_fast.corpus.settings import IngestSettings
 from ttn_fast.corpus.shares import EVERYTHING, Share
 from ttn_fast.corpus.sources import open_source
 from ttn_fast.corpus.sources.base import ReadOptions, Source
+from ttn_fast.corpus.sources.zim import as_archives
 from ttn_fast.corpus.store import DROP_LOG
 from ttn_fast.corpus.workshop import Workshop
 from ttn_fast.errors import InputError
@@ -31,6 +32,7 @@ def ingest(
     """The corpus's summary. While other shares are still to come, it is empty and says `unfinished`."""
     if not paths:
         raise InputError("Give at least one source: a file or a folder.")
+    paths = as_archives(paths)
     for path, count in Counter(existing(path).resolve() for path in paths).items():
         if count > 1:
             raise InputError(f"{path} is given twice, which would double its articles. Name it once.")

@@ -21,6 +21,7 @@ UNREAD_SUFFIXES = (".heic", ".heif", ".svg", ".jxl")
 SUFFIXES |= set(UNREAD_SUFFIXES)
 
 _FORMATS = ["JPEG", "PNG", "GIF", "WEBP", "BMP", "TIFF", "AVIF"]  # not EPS and its like, which run programs
+_ICON_PIXELS = 32
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -53,6 +54,22 @@ class Original(NamedTuple):
 
 
 _NO_FILTERS, _ITSELF = IngestSettings(), Original()
+
+
+def original_format(name: str) -> str | None:
+    """By the name of a file or of its thumbnail, which adds a suffix: `A.svg.png`, `B.jpg.webp`."""
+    *_, inner, outer = ("", "", *(f".{part}" for part in name.lower().split(".")[1:]))
+    suffix = inner if inner in SUFFIXES else outer
+    return "SVG" if suffix == ".svg" else Image.EXTENSION.get(suffix)
+
+
+def is_icon(source: Path | bytes) -> bool:
+    """By its header. A picture that cannot be opened is none, so that it is reported."""
+    try:
+        with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source, formats=_FORMATS) as image:
+            return max(image.size) <= _ICON_PIXELS
+    except Exception:
+        return False
 
 
 def pack_picture(source: Path | bytes, settings: IngestSettings = _NO_FILTERS, original: Original = _ITSELF) -> bytes:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from contextlib import suppress
+from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -32,6 +33,7 @@ def evaluate_pairs(
     text_column: str | None = None,
     image_column: str | None = None,
     encoding: str | None = None,
+    images: PathLike | None = None,
     device: str = "auto",
 ) -> dict[str, Any]:
     """Rank each article's own image among all the images of `data`, a SOURCE or a CORPUS, and the reverse."""
@@ -41,7 +43,7 @@ def evaluate_pairs(
         if len(paths) == 1 and is_artefact(paths[0]):
             corpus = Artefact.open(paths[0], "corpus")
         else:
-            options = ReadOptions(format, text_column, image_column, encoding)
+            options = ReadOptions(format, text_column, image_column, encoding, images=Path(images) if images else None)
             ingest(paths, scratch, IngestSettings(), options, overwrite=False)
             corpus = Artefact.open(scratch, "corpus")
         with suppress(InputError):  # a model may have moved away from its corpus

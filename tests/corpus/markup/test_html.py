@@ -17,12 +17,12 @@ TEXTS = {
 }
 ADDRESSES = {
     '<img src=" a.jpg ">': ["a.jpg"],
-    '<img src="a.jpg" srcset="b,1.jpg 1.5x,c.jpg 2x, d.jpg, e.jpg 0.5x">': ["c.jpg", "b,1.jpg", "d.jpg", "e.jpg", "a.jpg"],
+    '<img src="a.jpg" srcset="b,1 1.5x,c 2x, d, e 0.5x">': ["c", "b,1", "d", "e", "a.jpg"],
     '<img src="data:image/gif;base64,R0lG" data-src="a.jpg">': ["a.jpg"],
     '<img data-src="a.jpg" data-srcset="b.jpg 300w, c.jpg 900w">': ["c.jpg", "b.jpg", "a.jpg"],
     '<noscript><img src="a.jpg" width="100%"></noscript>': ["a.jpg"],
     '<img src="icon.png" width="16px" height=16><img alt=x><nav><img src="logo.png"></nav>': [],
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("html", TEXTS)
@@ -46,7 +46,9 @@ def test_a_redirect_is_no_page_but_one_that_reloads_is():
     assert read_html('<noscript><meta http-equiv="refresh" content="0;url=plain.html"></noscript>a').text == "a"
 
 
-@given(st.lists(st.sampled_from(["<nav>", "</nav>", "<table>", "<td>", "<h2>", "<a>", "<img src=a>", "<svg>", "<", "b"])))
+@given(
+    st.lists(st.sampled_from(["<nav>", "</nav>", "<table>", "<td>", "<h2>", "<a>", "<img src=a>", "<svg>", "<", "b"]))
+)
 def test_any_soup_is_read_and_the_prose_before_it_stays(pieces):
     assert read_html("<p>Kept.</p>" + "".join(pieces)).text.startswith("Kept.")
 

@@ -26,14 +26,20 @@ TEXTS = {
 PICTURES = {
     "[[File:A.jpg|thumb|alt=x|A [[b|c]] d]]": ("A c d", ["A.jpg"]),
     "[[ image : a  b_c.JPG |A cat|left|200px|upright=1.2]] [[File:A b c.JPG]]": ("A cat", ["A_b_c.JPG"]),
-    "[[Datei:Öl.jpg|mini|links]][[Bild:B%C3%A4r &amp; Co.png|hochkant=2|Ein Bär]]": ("Ein Bär", ["Öl.jpg", "Bär_&_Co.png"]),
+    "[[Datei:Öl.jpg|mini|links]][[Bild:B%C3%A4r &amp; Co.png|hochkant=2|Ein Bär]]": (
+        "Ein Bär",
+        ["Öl.jpg", "Bär_&_Co.png"],
+    ),
     "[[File:A.jpg|thumb|By [http://example.org X]]] b": ("By X b", ["A.jpg"]),
     "<gallery mode=packed>\nDatei:A.jpg|One [[b]]<ref>x\ny</ref>\nB.png\n</gallery>": ("One b", ["A.jpg", "B.png"]),
-    "{{Infobox\n| image = a.jpg <!-- x -->\n| map=Datei:B.png\n| c=[[File:C.gif|99px]]}}": ("", ["C.gif", "A.jpg", "B.png"]),
+    "{{Infobox\n| image = a.jpg <!-- x -->\n| map=Datei:B.png\n| c=[[File:C.gif|99px]]}}": (
+        "",
+        ["C.gif", "A.jpg", "B.png"],
+    ),
     "{{wide image|A.jpg|900px}}{{cite|url=http://example.org/B.jpg}}": ("", ["A.jpg"]),
     "<imagemap>\nFile:A.png|thumb|A map\nrect 0 0 9 9 [[B]]\n</imagemap>": ("A map", ["A.png"]),
     "[[File:ßa.jpg]][[File:ბ.jpg]][[File:e\u0301.jpg\u200e]]": ("", ["ßa.jpg", "ბ.jpg", "É.jpg"]),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("wikitext", TEXTS)

@@ -14,6 +14,7 @@ from ttn_fast.corpus.download.host import CONNECTIONS, Host, NotFetched
 from ttn_fast.corpus.download.layout import addresses, hashed
 from ttn_fast.corpus.download.ledger import LEDGER, Ledger
 from ttn_fast.corpus.download.settings import DownloadSettings
+from ttn_fast.errors import InputError
 from ttn_fast.files import atomic
 from ttn_fast.progress import Progress, say
 
@@ -38,9 +39,11 @@ def download(
         return "done", ""
 
     host = Host(settings.host, contact)
+    if folder.is_file():
+        raise InputError(f"--images {folder} is a file. Name a folder.")
     folder.mkdir(parents=True, exist_ok=True)
     with (
-        _alone(folder, settings.host),
+        _alone(folder, settings.host) as had_to_wait,
         closing(Ledger(folder, listing)) as ledger,
         ThreadPoolExecutor(CONNECTIONS) as pool,
         closing(host),
@@ -51,7 +54,8 @@ def download(
                 ledger.record(name, "pending")
         counts = ledger.counts()
         with Progress("download", counts.total(), counts.total() - counts["pending"] - counts["failed"]) as progress:
-            _work_through("failed", ledger, pool, fetch, progress)
+            if not had_to_wait:  # processes that share an ingest must see the same folder
+                _work_through("failed", ledger, pool, fetch, progress)
             if failure := _work_through("pending", ledger, pool, fetch, progress):
                 raise ConnectionError(
                     f"{settings.host} failed for {FAILURES_IN_A_ROW} images in a row ({failure}). "
@@ -79,9 +83,10 @@ def _work_through(
 
 
 @contextmanager
-def _alone(folder: Path, host: str) -> Iterator[None]:
+def _alone(folder: Path, host: str) -> Iterator[bool]:
     """The policy's limits hold for all processes together: those that share the folder, and this user's others."""
     key = hashlib.sha256(f"{Path.home()} {host.rstrip('/')}".encode()).hexdigest()[:16]
+    had_to_wait = False
     with ExitStack() as held:
         for lock in FileLock(folder / ".ttn-lock"), FileLock(Path(tempfile.gettempdir(), f"ttn-download-{key}.lock")):
             try:
@@ -89,4 +94,5 @@ def _alone(folder: Path, host: str) -> Iterator[None]:
             except Timeout:
                 say("Another process is downloading. Waiting for it to finish.")
                 held.enter_context(lock.acquire(poll_interval=0.5))
-        yield
+                had_to_wait = True
+        yield had_to_wait

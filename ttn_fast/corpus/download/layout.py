@@ -4,7 +4,12 @@ import hashlib
 from urllib.parse import quote
 
 _LONGEST_THUMBNAIL_NAME = 160  # bytes
-_RENDERED = {"svg": ("", ".png"), "webp": ("", ".png"), "tif": ("lossy-page1-", ".jpg"), "tiff": ("lossy-page1-", ".jpg")}
+_RENDERED = {
+    "svg": ("", ".png"),
+    "webp": ("", ".png"),
+    "tif": ("lossy-page1-", ".jpg"),
+    "tiff": ("lossy-page1-", ".jpg"),
+}
 
 
 def hashed(name: str) -> str:
@@ -13,7 +18,7 @@ def hashed(name: str) -> str:
 
 
 def addresses(name: str, wiki: str, width: int) -> list[str]:
-    """The paths to try in turn. An original stands in where it is narrower than the thumbnail, which is then refused."""
+    """The paths to try in turn. A thumbnail that is wider than its original is refused, so the original follows."""
     extension = name.rpartition(".")[2].lower()
     prefix, suffix = _RENDERED.get(extension, ("", ""))
     short_name = name if len(name.encode()) <= _LONGEST_THUMBNAIL_NAME else f"thumbnail.{extension}"

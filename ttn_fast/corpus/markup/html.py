@@ -26,7 +26,7 @@ _NOT_ARTICLE = f""":is(
     .references, .reflist, .refbegin, .reference, .mw-ref, sup[id^=cite_ref], .footnotes, .footnote-ref,
     [role=doc-endnotes], [role=doc-bibliography], [role=doc-noteref],
     .navbox, .vertical-navbox, .succession-box, .hatnote, .ambox, .mbox-small, .sistersitebox, .noprint, .catlinks,
-    .printfooter, .mw-editsection, .mwe-math-element, .flagicon, .zim-footer, {_KIWIX_FOOTER}
+    .printfooter, .mw-editsection, .mwe-math-element, .flagicon, img[src*=fileicon-], .zim-footer, {_KIWIX_FOOTER}
 ):not(a.reference, span.reference)"""  # Sphinx calls its ordinary links references
 _HEADINGS = "h1, h2, h3, h4, h5, h6"
 _BLOCKS = (
@@ -118,7 +118,9 @@ def _figure(image: LexborNode) -> Figure | None:
     addresses += _largest_first(written.get("srcset", ""))
     if "src" in written and not (addresses and written["src"].startswith("data:") and len(written["src"]) < 1000):
         addresses.append(written["src"])
-    link = next((node.attrs.get("href") or "" for node in itertools.islice(_ancestors(image), 3) if node.tag == "a"), "")
+    link = next(
+        (node.attrs.get("href") or "" for node in itertools.islice(_ancestors(image), 3) if node.tag == "a"), ""
+    )
     original = _pixels(written, "data-file-width", "data-file-height")
     return Figure(addresses, link, (original[0], original[1]) if len(original) == 2 else None) if addresses else None
 

@@ -4,19 +4,24 @@ from dataclasses import fields, replace
 from pathlib import Path
 
 from ttn_fast.artefact import digest
-from ttn_fast.corpus.sources import delimited, jsonl, pairs, parquet
+from ttn_fast.corpus.sources import delimited, html_folder, jsonl, mediawiki, pairs, parquet, zim
 from ttn_fast.corpus.sources.base import Reader, ReadOptions, Source
 from ttn_fast.errors import InputError
 from ttn_fast.files import MARKER, walk
 
 # The first that recognises a source reads it, so the particular stand before the general.
 FILE_READERS: dict[str, Reader] = {
+    "zim": zim,
+    "mediawiki": mediawiki,
     "parquet": parquet,
     "jsonl": jsonl,
     "csv": delimited,
     "tsv": delimited,
 }
 FOLDER_READERS: dict[str, Reader] = {
+    "zim": zim,
+    "html": html_folder,
+    "markdown": html_folder,
     "pairs": pairs,
 }
 

@@ -6,11 +6,13 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol, TextIO, TypeVar
 
-from ttn_fast.corpus.pictures import Original
+from ttn_fast.corpus.pictures import SUFFIXES, Original
 from ttn_fast.errors import InputError
+from ttn_fast.files import walk
 
 T = TypeVar("T")
 
@@ -28,6 +30,14 @@ class ReadOptions:
     image_column: str | None = None
     encoding: str | None = None
     text_only: bool = field(default=False, compare=False)  # a manifest names it among the settings
+    images: Path | None = field(default=None, compare=False)  # the folder of a MediaWiki dump's pictures
+
+    @cached_property
+    def images_fingerprint(self) -> str:
+        """Taken once, for all the parts of a dump."""
+        folder = self.images or Path()
+        files = (file for files in walk(folder) for file in files if file.suffix.lower() in SUFFIXES)
+        return fingerprint_files(folder, files)
 
     @contextmanager
     def decoding(self, name: Path | str) -> Iterator[str]:

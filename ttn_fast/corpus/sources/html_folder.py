@@ -1,0 +1,131 @@
+"""A folder of HTML or Markdown pages: a saved site, an exported wiki, documentation."""
+
+import codecs
+import functools
+import os
+import re
+import unicodedata
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+from ttn_fast.corpus.markup import TooDeep
+from ttn_fast.corpus.markup.html import read_html
+from ttn_fast.corpus.markup.markdown import markdown_to_html
+from ttn_fast.corpus.pictures import SUFFIXES
+from ttn_fast.corpus.sources.base import (
+    MAX_RECORD,
+    Dropped,
+    Item,
+    Missing,
+    Picture,
+    ReadOptions,
+    Source,
+    fingerprint_files,
+    in_pieces,
+    inside,
+)
+from ttn_fast.corpus.sources.site import as_article
+from ttn_fast.errors import InputError
+from ttn_fast.files import walk
+
+_HTML, _MARKDOWN = {".html", ".htm", ".xhtml", ".shtml"}, {".md", ".markdown"}
+_CHARSET = re.compile(rb"<(?:meta|\?xml)\s[^<>]{0,200}?(?:charset|encoding) ?= ?[\"']?([\w-]+)", re.I)
+_BROWSER_FOLDER = re.compile(r"(.+)[_.-](files|Dateien|fichiers|archivos|arquivos|bestanden|pliki|file|filer)")
+_ENOUGH_TO_TELL = 100
+
+
+def recognises(path: Path, start: bytes) -> bool:
+    """Pages outnumber pairs of an image and its text. A README may stand beside anything."""
+    pages = pairs = 0
+    for files in walk(path, follow_links=False):
+        images = {name for file in files if file.suffix.lower() in SUFFIXES for name in (file.stem, file.name)}
+        pairs += sum(file.suffix.lower() in (".txt", ".json") and file.stem in images for file in files)
+        pages += sum(_is_page(file) and file.stem.lower() != "readme" for file in files)
+        if max(pages, pairs) >= _ENOUGH_TO_TELL:
+            break
+    return pages > pairs
+
+
+def source(path: Path, options: ReadOptions, scratch: Path) -> Source:
+    files = [file for files in walk(path, follow_links=False) for file in files]
+    pages = [file for file in files if _is_page(file)]
+    if not pages:
+        raise InputError(f"{path} has no HTML or Markdown page.")
+    stems = {page.with_suffix("") for page in pages}
+    pages = [page for page in pages if not _is_frame(page, stems)] + [file for file in files if file.is_dir()]
+    pieces = list(in_pieces(page.relative_to(path).as_posix() for page in pages))
+    return Source(
+        fingerprint_files(path, files),
+        pieces,
+        partial(_read_piece, path, options),
+        len(pieces),
+        is_site=True,
+        advice="A page's pictures must lie in the folder: save it as a complete page, or with `wget -p -k`.",
+    )
+
+
+def _is_page(file: Path) -> bool:
+    return file.suffix.lower() in _HTML or file.suffix.lower() in _MARKDOWN
+
+
+def _is_frame(page: Path, stems: set[Path]) -> bool:
+    """A browser saves the frames of `Page.html`, mostly advertisements, in `Page_files`."""
+    owner = _BROWSER_FOLDER.fullmatch(page.parent.name)
+    return owner is not None and page.parent.parent / owner[1] in stems
+
+
+def _read_piece(root: Path, options: ReadOptions, names: list[str]) -> Iterator[Item]:
+    source, find = root.resolve().name, partial(_find, root, functools.cache(_names_by_folded))
+    for name in names:
+        file = inside(root, name)
+        if isinstance(file, Missing):
+            yield Dropped("file", name, source, *file)
+        elif not file.is_dir():  # a link to a folder that is read under its own name
+            try:
+                text = _decoded(file, options)
+                if page := read_html(markdown_to_html(text) if Path(name).suffix.lower() in _MARKDOWN else text):
+                    yield as_article(page, name, source, find)
+            except (OSError, UnicodeError, TooDeep) as error:
+                yield Dropped("file", name, source, "malformed_page", str(error))
+
+
+def _decoded(file: Path, options: ReadOptions) -> str:
+    """By its BOM, or else the charset that it declares, or else `--encoding`."""
+    import webencodings
+
+    if not file.is_file() or file.stat().st_size > MAX_RECORD:
+        raise OSError(f"not a file of at most {MAX_RECORD:,} bytes")
+    content = file.read_bytes()
+    label = None if file.suffix.lower() in _MARKDOWN else _CHARSET.search(content, 0, 2**16)
+    declared = label and webencodings.lookup(label[1].decode().lower().replace("utf-16", "utf-8"))
+    with options.decoding(file) as name:  # checks the name
+        encoding = declared or webencodings.Encoding(name, codecs.lookup(name))
+    try:
+        return webencodings.decode(content, encoding, "strict")[0]
+    except UnicodeError:
+        way_out = "which it declares" if declared else "and declares no charset. Name it, such as --encoding cp1252"
+        raise UnicodeError(f"it is not {encoding.name.removesuffix('-sig')} text, {way_out}") from None
+
+
+def _find(root: Path, listing: Callable[[Path], dict[str, str]], name: str) -> Picture:
+    """Windows and macOS open a file whatever the case of its letters and the form of its accents, so pages vary."""
+    path = inside(root, name)
+    if isinstance(path, Path) and not os.path.exists(path):  # noqa: PTH110  (this one never raises)
+        path = root.absolute()
+        for part in name.split("/"):
+            if isinstance(path, Path):
+                path = inside(root, str(path / listing(path).get(_folded(part), part)))
+    is_missing = isinstance(path, Path) and not os.path.isfile(path)  # noqa: PTH113
+    return Picture(name, Missing("missing_image", f"no file {name}") if is_missing else path)
+
+
+def _names_by_folded(folder: Path) -> dict[str, str]:
+    try:
+        return {_folded(entry.name): entry.name for entry in sorted(folder.iterdir())}
+    except OSError:
+        return {}
+
+
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()

@@ -1,0 +1,131 @@
+"""A MediaWiki XML dump. It has no pixels: its pictures lie in a folder, which a download can fill first."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from urllib.parse import quote
+
+from ttn_fast.artefact import digest
+from ttn_fast.corpus.download.layout import hashed
+from ttn_fast.corpus.download.settings import DownloadSettings
+from ttn_fast.corpus.markup import TooDeep
+from ttn_fast.corpus.markup.wikitext import is_file_name, read_wikitext
+from ttn_fast.corpus.pictures import Original, original_format
+from ttn_fast.corpus.settings import IngestSettings
+from ttn_fast.corpus.sources.base import (
+    MAX_TEXT,
+    Article,
+    Dropped,
+    Item,
+    Missing,
+    Picture,
+    ReadOptions,
+    Source,
+    fingerprint_files,
+    in_pieces,
+    inside,
+)
+from ttn_fast.corpus.sources.mediawiki_xml import Site, is_dump, read_articles, read_site
+from ttn_fast.corpus.sources.zim import as_archives
+from ttn_fast.errors import InputError
+from ttn_fast.files import existing
+from ttn_fast.progress import Progress
+
+_IMAGE_SOURCES = "Give --images FOLDER, which holds them, or add --download YOUR-EMAIL to fill it from Wikimedia."
+
+
+def recognises(path: Path, start: bytes) -> bool:
+    return is_dump(path)
+
+
+def source(path: Path, options: ReadOptions, scratch: Path) -> Source:
+    folder = None if options.text_only else options.images
+    if not (folder or options.text_only):
+        raise InputError(f"{path} is a MediaWiki dump, which has no images. {_IMAGE_SOURCES} Or use --text-only.")
+    if folder and not folder.is_dir():
+        raise InputError(f"--images {folder} is not a folder. {_IMAGE_SOURCES}")
+    return Source(
+        digest([fingerprint_files(path.parent, [path]), folder and options.images_fingerprint]),
+        in_pieces(read_articles(path), lambda page: len(page[1])),
+        partial(_read_piece, path.name, read_site(path), folder),
+        is_site=True,
+        advice=f"A dump only names its images. {_IMAGE_SOURCES}" if folder else "",
+    )
+
+
+def download_images(
+    paths: Sequence[Path],
+    out: Path,
+    options: ReadOptions,
+    contact: str,
+    filters: IngestSettings,
+    settings: DownloadSettings,
+) -> None:
+    """Fill `options.images` with the dumps' pictures, but for those that `filters` are sure to drop."""
+    from ttn_fast.corpus.download.fetch import download
+
+    folder = options.images
+    if options.text_only:
+        raise InputError("--text-only uses no images, so --download has nothing to do. Leave one of them out.")
+    if not folder or folder.resolve().is_relative_to(out.resolve()):
+        raise InputError(f"--download needs --images FOLDER to keep the images in, outside {out}.")
+    if not (dumps := [path for path in as_archives(paths) if existing(path).is_file() and is_dump(path)]):
+        raise InputError("--download gets the images of a MediaWiki XML dump, and no source is one. Leave it out.")
+    for dump in dumps:
+        site, fingerprint = read_site(dump), fingerprint_files(dump.parent, [dump])
+        listing = digest([fingerprint, filters.min_words, filters.jpeg_only, settings.host])
+        download(_wanted(dump, site, filters), listing, _folder_on_host(site), folder, contact, settings)
+
+
+def _wanted(dump: Path, site: Site, filters: IngestSettings) -> Iterator[str]:
+    with Progress(f"articles of {dump.name}") as progress:
+        for page in read_articles(dump):
+            progress.advance()
+            (article,) = _read_piece(dump.name, site, None, [page])
+            if isinstance(article, Article) and len(article.text.split()) >= filters.min_words:
+                pictures = [p for p in article.pictures if p.original.format == "JPEG" or not filters.jpeg_only]
+                yield from filter(is_file_name, (picture.name for picture in pictures))
+
+
+def _folder_on_host(site: Site) -> str:
+    """Where the files that are local to this wiki lie, such as `wikipedia/en`."""
+    if match := re.match(r"https?://([a-z-]+)\.(wik[a-z]+)\.org/", site.base):
+        return f"{match[2]}/{match[1]}"
+    return f"wikipedia/{site.language}" if re.fullmatch("[a-z-]+", site.language) else "wikipedia/commons"
+
+
+def _read_piece(source: str, site: Site, folder: Path | None, pages: list[tuple[str, str]]) -> Iterator[Item]:
+    for title, wikitext in pages:
+        if len(wikitext) > MAX_TEXT:
+            yield Dropped("article", title, source, "text_too_long", f"over {MAX_TEXT:,} characters")
+            continue
+        try:
+            text, names = read_wikitext(wikitext, site.namespaces)
+        except TooDeep as error:
+            yield Dropped("article", title, source, "malformed_page", str(error))
+            continue
+        pictures = [
+            Picture(
+                name, _find(folder, name), {"image_url": _url(site, f"File:{name}")}, Original(original_format(name))
+            )
+            for name in names
+        ]
+        yield Article(title, source, text, pictures, _url(site, title))
+
+
+def _find(folder: Path | None, name: str) -> Path | Missing:
+    if not is_file_name(name):
+        return Missing("missing_image", "no file of a wiki can have this name")
+    if folder:
+        flat = [name, name.replace("_", " ")]
+        for place in hashed(name), *flat, *(written[0].lower() + written[1:] for written in flat):
+            if os.path.isfile(folder / place):  # noqa: PTH113  (this one never raises)
+                return inside(folder, place)
+    return Missing("missing_image", "it is not in the --images folder")
+
+
+def _url(site: Site, title: str) -> str:
+    root = site.base[: max(map(site.base.rfind, "/=")) + 1]
+    return root and root + quote(title.replace(" ", "_"), safe=":/(),")
