@@ -38,7 +38,7 @@ class Host:
     """Its threads share one pace: the bandwidth, and any pause that the host asks for."""
 
     def __init__(self, url: str, contact: str) -> None:
-        if not re.fullmatch(r"https?://[\w.:\[\]-]+(/[\w./~-]*)?", url):
+        if not re.fullmatch(r"https?://[\w.-]+(:\d{1,5})?(/[\w./~-]*)?", url, re.ASCII):
             raise InputError(f"download.host must be a URL such as https://upload.wikimedia.org, not {url!r}.")
         if not (re.fullmatch(r"[ -~]+", contact) and re.search(r"\w@\w|https?://\w", contact)):
             raise InputError(

@@ -5,6 +5,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from ttn_fast.errors import InputError
+
 LEDGER = "ledger.sqlite"
 
 _SCHEMA = """
@@ -21,7 +23,10 @@ class Ledger:
 
     def __init__(self, folder: Path, listing: str) -> None:
         self._database, self._listing = sqlite3.connect(folder / LEDGER), listing
-        self._database.executescript(_SCHEMA)
+        try:
+            self._database.executescript(_SCHEMA)
+        except sqlite3.DatabaseError as error:
+            raise InputError(f"Cannot use {folder / LEDGER}: {error}. Delete it; the images are kept.") from None
 
     def close(self) -> None:
         self._database.commit()

@@ -25,8 +25,9 @@ _NOT_ARTICLE = f""":is(
     .footer, .headerlink, #nav, #navigation, #menu, #sidebar, #toc, #footer, #comments,
     .references, .reflist, .refbegin, .reference, .mw-ref, sup[id^=cite_ref], .footnotes, .footnote-ref,
     [role=doc-endnotes], [role=doc-bibliography], [role=doc-noteref],
-    .navbox, .vertical-navbox, .succession-box, .hatnote, .ambox, .mbox-small, .sistersitebox, .noprint, .catlinks,
-    .printfooter, .mw-editsection, .mwe-math-element, .flagicon, img[src*=fileicon-], .zim-footer, {_KIWIX_FOOTER}
+    .navbox, .vertical-navbox, .succession-box, .hatnote, .ambox, .mbox-small, .sistersitebox, .side-box, .portalbox,
+    .asbox, .noprint, .catlinks, .printfooter, .mw-editsection, .mwe-math-element, .flagicon,
+    img[src*=fileicon-], .zim-footer, {_KIWIX_FOOTER}
 ):not(a.reference, span.reference)"""  # Sphinx calls its ordinary links references
 _HEADINGS = "h1, h2, h3, h4, h5, h6"
 _BLOCKS = (

@@ -19,7 +19,9 @@ def markdown_to_html(markdown: str) -> str:
         title = fields.pop("title", "")
         head = f"<title>{title}</title><h1>{title}</h1>" if title else ""
         head += "".join(f'<img src="{address}">' for address in fields.values() if "." in address)
-    return head + _renderer().render(_LOOSE_PICTURE.sub(lambda match: f"![](<{match[1] or match[2]}>)", markdown))
+    return head + _renderer().render(
+        _LOOSE_PICTURE.sub(lambda match: f"![](<{(match[1] or match[2]).strip()}>)", markdown)
+    )
 
 
 @functools.cache

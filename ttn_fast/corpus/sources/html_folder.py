@@ -2,6 +2,7 @@
 
 import codecs
 import functools
+import glob
 import os
 import re
 import unicodedata
@@ -26,7 +27,6 @@ from ttn_fast.corpus.sources.base import (
     inside,
 )
 from ttn_fast.corpus.sources.site import as_article
-from ttn_fast.errors import InputError
 from ttn_fast.files import walk
 
 _HTML, _MARKDOWN = {".html", ".htm", ".xhtml", ".shtml"}, {".md", ".markdown"}
@@ -48,31 +48,28 @@ def recognises(path: Path, start: bytes) -> bool:
 
 
 def source(path: Path, options: ReadOptions, scratch: Path) -> Source:
-    files = [file for files in walk(path, follow_links=False) for file in files]
-    pages = [file for file in files if _is_page(file)]
-    if not pages:
-        raise InputError(f"{path} has no HTML or Markdown page.")
-    stems = {page.with_suffix("") for page in pages}
-    pages = [page for page in pages if not _is_frame(page, stems)] + [file for file in files if file.is_dir()]
-    pieces = list(in_pieces(page.relative_to(path).as_posix() for page in pages))
+    pages = (file for file in _files(path) if (_is_page(file) and not _is_frame(file)) or file.is_dir())
     return Source(
-        fingerprint_files(path, files),
-        pieces,
+        fingerprint_files(path, _files(path)),
+        in_pieces(page.relative_to(path).as_posix() for page in pages),
         partial(_read_piece, path, options),
-        len(pieces),
         is_site=True,
         advice="A page's pictures must lie in the folder: save it as a complete page, or with `wget -p -k`.",
     )
+
+
+def _files(root: Path) -> Iterator[Path]:
+    return (file for files in walk(root, follow_links=False) for file in files)
 
 
 def _is_page(file: Path) -> bool:
     return file.suffix.lower() in _HTML or file.suffix.lower() in _MARKDOWN
 
 
-def _is_frame(page: Path, stems: set[Path]) -> bool:
+def _is_frame(page: Path) -> bool:
     """A browser saves the frames of `Page.html`, mostly advertisements, in `Page_files`."""
     owner = _BROWSER_FOLDER.fullmatch(page.parent.name)
-    return owner is not None and page.parent.parent / owner[1] in stems
+    return owner is not None and any(map(_is_page, page.parent.parent.glob(f"{glob.escape(owner[1])}.*")))
 
 
 def _read_piece(root: Path, options: ReadOptions, names: list[str]) -> Iterator[Item]:

@@ -95,6 +95,8 @@ class _Parser:
         elif len(self._open_tags) > _MAX_DEPTH:
             raise ValueError(f"its elements are nested over {_MAX_DEPTH} deep")
         elif tag == "namespace":
+            if "key" not in attributes:
+                raise ValueError("a namespace has no key")
             self._namespace = int(attributes["key"])
         elif tag == "redirect":
             self._page[tag] = ""

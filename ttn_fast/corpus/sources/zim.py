@@ -29,6 +29,7 @@ _MAGIC = b"ZIM\x04"
 _CHECKSUM_POSITION, _CHECKSUM_BYTES = slice(72, 80), 16  # in the header; the checksum ends the archive
 _PART = re.compile(r"\.zim[a-z]{2}")
 _ENTRIES_IN_A_PIECE = 256  # Wikipedia has about one article in three entries
+_DAMAGE = (RuntimeError, ValueError, IndexError)  # what libzim's exceptions become
 _ADVICE = 'Kiwix\'s "maxi" files have pictures; its "nopic" and "mini" files have none.'
 
 
@@ -55,8 +56,7 @@ def source(path: Path, options: ReadOptions, scratch: Path) -> Source:
         (path,) = archives
     zim = _Zim(path, fingerprint_files(path.parent, _checked_parts(path)))
     archive = _open(zim)
-    tags = archive.get_metadata("Tags").split(b";") if "Tags" in archive.metadata_keys else []
-    if not options.text_only and {b"_pictures:no", b"nopic"} & set(tags):
+    if not options.text_only and {b"_pictures:no", b"nopic"} & _tags(archive):
         raise InputError(f"{path} has no pictures. {_ADVICE} Use --text-only for a corpus without them.")
     starts = range(0, archive.entry_count, _ENTRIES_IN_A_PIECE)  # `article_count` is unreliable
     return Source(zim.fingerprint, starts, zim.read, len(starts), is_site=True, advice=_ADVICE)
@@ -79,25 +79,32 @@ class _Zim:
                 if page := read_html(_content(item).decode()):
                     title = page.title if entry.title == name else entry.title  # the path stands in for none
                     yield as_article(replace(page, title=title), name, self.path.name, self._find)
-            except (RuntimeError, ValueError) as error:
+            except _DAMAGE as error:
                 yield Dropped("article", name, self.path.name, "malformed_page", str(error))
 
     def _find(self, path: str) -> Picture:
         try:
-            item = _open(self).get_entry_by_path(path).get_item()
+            path = _open(self).get_entry_by_path(path).get_item().path  # past any redirect
         except KeyError:
             return Picture(path, Missing("missing_image", "it is not in the archive"))
-        except RuntimeError as error:
+        except _DAMAGE as error:
             return Picture(path, Missing("unreadable_image", str(error)))
         # Newer archives hold WebP, whatever the name says, and the name is the original's.
-        content = Stored(item.path, functools.partial(self._fetch, item.path))
-        return Picture(item.path, content, original=Original(original_format(item.path)))
+        content = Stored(path, functools.partial(self._fetch, path))
+        return Picture(path, content, original=Original(original_format(path)))
 
     def _fetch(self, path: str) -> bytes:
         try:
             return _content(_open(self).get_entry_by_path(path).get_item())
-        except (RuntimeError, ValueError) as error:
+        except (KeyError, *_DAMAGE) as error:
             raise Unusable("unreadable_image", str(error)) from None
+
+
+def _tags(archive: Any) -> set[bytes]:
+    try:
+        return set(archive.get_metadata("Tags").split(b";"))
+    except _DAMAGE:  # also where there are none
+        return set()
 
 
 def _content(item: Any) -> bytes:
@@ -114,8 +121,8 @@ def _open(zim: _Zim) -> Any:
         raise InputError(f'Reading {zim.path} needs libzim: pip install ".[zim]"') from None
     try:
         return Archive(zim.path)
-    except RuntimeError as error:
-        raise InputError(f"{zim.path} is damaged: {error} Download it again.") from None
+    except _DAMAGE as error:
+        raise InputError(f"{zim.path} is damaged ({error}). Download it again.") from None
 
 
 def _is_named_zim(path: Path) -> bool:
