@@ -80,11 +80,12 @@ def _topics() -> str:
     import numpy as np
 
     from ttn_fast.topics.counting import count_corpus
-    from ttn_fast.topics.lda import fit_lda
+    from ttn_fast.topics.fit import fit_text_model
     from ttn_fast.topics.settings import TopicSettings
 
     settings = TopicSettings(count=2, passes=3)
-    model = fit_lda(*count_corpus(["boats sail", "planets orbit"] * 4, 8, settings), settings, seed=0)
+    with count_corpus(["boats sail", "planets orbit"] * 4, 8, settings) as counted:
+        model = fit_text_model(*counted, settings, seed=0)
     boat, sail, planet = model.embed_queries(["boat", "sail", "planet"]).argmax(axis=1)
     np.testing.assert_equal([sail, 1 - planet], [boat, boat])
     return "LDA tells two subjects apart"

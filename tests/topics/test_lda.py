@@ -3,13 +3,16 @@ import itertools
 import numpy as np
 import pytest
 from gensim.models import LdaModel
+from scipy import sparse
+from sklearn.decomposition import NMF
+from sklearn.feature_extraction.text import TfidfTransformer
 from tiny import contents, read_jsonl, write_jsonl
 
 import ttn_fast
 from ttn_fast.synthetic import SUBJECTS
-from ttn_fast.topics import estep
+from ttn_fast.topics import estep, nmf, tokeniser, tokens
 from ttn_fast.topics.counting import count_corpus
-from ttn_fast.topics.lda import as_counts, fit_lda
+from ttn_fast.topics.lda import fit_lda
 from ttn_fast.topics.settings import TopicSettings
 
 
@@ -20,11 +23,14 @@ class EqualStart(np.random.RandomState):
         return np.ones(size)
 
 
+def counts_of(texts):
+    with count_corpus(texts, len(texts), TopicSettings()) as (vocabulary, articles):
+        return vocabulary, articles.take(range(len(texts))).counted()
+
+
 def as_gensim_reads(counts):
-    return [
-        list(zip(row.indices.tolist(), row.data.tolist(), strict=True))
-        for row in (counts[[i]] for i in range(counts.shape[0]))
-    ]
+    pairs = list(zip(counts.words.tolist(), counts.counts.tolist(), strict=True))
+    return [pairs[start:stop] for start, stop in itertools.pairwise(counts.starts)]
 
 
 def stock_lda(vocabulary, topics, alpha):
@@ -35,12 +41,12 @@ def stock_lda(vocabulary, topics, alpha):
 
 
 def assert_estep_matches_gensim(texts, topics, alpha):
-    vocabulary, counts = count_corpus(texts, len(texts), TopicSettings())
+    vocabulary, counts = counts_of(texts)
     lda, documents = stock_lda(vocabulary, topics, alpha), as_gensim_reads(counts)
     lda.update(documents, passes=2)
     theirs, ours = (
         lda.inference(documents)[0],
-        estep.infer(as_counts(counts), estep.word_weights(lda.state.get_Elogbeta()), alpha).gamma,
+        estep.infer(counts, estep.word_weights(lda.state.get_Elogbeta()), alpha).gamma,
     )
     np.testing.assert_allclose(*(gamma / gamma.sum(1, keepdims=True) for gamma in (ours, theirs)), atol=1e-3)
 
@@ -59,13 +65,26 @@ def test_the_estep_matches_gensim_on_wikipedia(data):
 
 def test_the_fit_matches_gensim(source):
     settings = TopicSettings(count=6, passes=3, start="random")
-    vocabulary, counts = count_corpus([record["text"] for record in read_jsonl(source)], 60, settings)
+    with count_corpus([record["text"] for record in read_jsonl(source)], 60, settings) as (vocabulary, articles):
+        ours, counts = fit_lda(vocabulary.words, articles, settings, seed=0), articles.take(range(60)).counted()
     lda = stock_lda(vocabulary, 6, settings.alpha)
     lda.sync_state()  # gensim's first E-step otherwise leaves the words' prior out
     lda.update(as_gensim_reads(counts), passes=3)
-    np.testing.assert_allclose(
-        fit_lda(vocabulary, counts, settings, seed=0).topic_words_KV, lda.get_topics(), atol=1e-4
-    )
+    np.testing.assert_allclose(ours.topic_words, lda.get_topics(), atol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:Maximum number of iterations")
+@pytest.mark.parametrize(("articles", "words", "topics"), [(90, 200, 5), (150, 70, 17), (120, 130, 50)])
+def test_the_start_matches_scikit_learn(articles, words, topics):
+    random = np.random.default_rng(0)
+    rates = random.dirichlet(np.full(topics, 0.1), articles) @ random.dirichlet(np.full(words, 0.1), topics)
+    matrix = sparse.csr_array(random.poisson(200 * rates).astype(np.float32))
+    model = NMF(topics, init="nndsvda", max_iter=nmf.ITERATIONS, tol=0, random_state=3)
+    articles_NK = model.fit_transform(TfidfTransformer(sublinear_tf=True).fit_transform(matrix.astype(np.float64)))
+    ratios = matrix.toarray() / (articles_NK @ model.components_ + 1e-12)
+    counts = tokens.Counts(matrix.indptr.astype(np.int64), matrix.indices, matrix.data)
+    expected = articles_NK.T @ ratios * model.components_
+    assert np.abs(nmf.topic_counts(counts, words, topics, seed=3) - expected).sum() < 0.01 * expected.sum()
 
 
 def test_topics_are_the_subjects_and_are_numbered_as_the_targets(work, source):
@@ -90,6 +109,9 @@ def test_one_word_is_as_decided_as_a_paragraph_of_it(work):
 
 def test_the_seed_decides_and_the_threads_do_not(work, tmp_path, monkeypatch):
     monkeypatch.setattr(estep, "_TEXTS_PER_PIECE", 7)
+    monkeypatch.setattr(tokeniser, "_BATCH_TEXTS", 3)
+    monkeypatch.setattr(tokens, "_ROWS_PER_PIECE", 7)
+    monkeypatch.setattr(nmf, "_ROWS_PER_PIECE", 7)
     for name, seed, threads in [("a", 1, 1), ("b", 1, 4), ("c", 2, 4)]:
         ttn_fast.set_threads(threads)
         ttn_fast.fit_topics(work / "corpus", tmp_path / name, seed=seed)

@@ -19,7 +19,8 @@ def command(as_json: bool, **arguments: Any) -> None:
 
 
 def lines(result: dict[str, Any]) -> Iterator[str]:
+    style = "4.0%" if result["measure"] == "kl" else "+.2f"  # only LDA's weights are shares
     for image in result["images"]:
         yield f"{image['name']}: {' '.join(image['words'])}"
         for topic in image["topics"]:
-            yield f"  {topic['weight']:4.0%}  topic {topic['topic']:>2}  {' '.join(topic['words'])}"
+            yield f"  {topic['weight']:{style}}  topic {topic['topic']:>2}  {' '.join(topic['words'])}"

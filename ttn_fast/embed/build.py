@@ -23,8 +23,6 @@ from ttn_fast.output import Plan, open_output
 from ttn_fast.progress import Progress, say
 from ttn_fast.topics.text_model import TextModel
 
-_ARTICLES_AT_ONCE = 1024
-
 
 def build_index(
     model: PathLike,
@@ -72,10 +70,9 @@ def article_topics(
     text_model: TextModel, corpus: Corpus
 ) -> Iterator[tuple[list[dict[str, str]], np.ndarray, np.ndarray]]:
     """Batches of articles without their texts, their topics, and which of them have a known word."""
-    articles = corpus.articles("name", "url", "text")
-    while batch := list(itertools.islice(articles, _ARTICLES_AT_ONCE)):
-        counts = text_model.vocabulary.count(article.pop("text") for article in batch)
-        yield batch, text_model.topics(counts), counts.has_words
+    articles = corpus.articles("name", "url")
+    for topics, has_words in text_model.embed_articles(corpus.texts()):
+        yield list(itertools.islice(articles, len(topics))), topics, has_words
 
 
 def _embed_images(

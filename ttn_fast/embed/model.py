@@ -63,7 +63,7 @@ class Model:
         return np.concatenate(batches) if batches else np.empty((0, encoder.dimensions(layer)), np.float32)
 
     def embed_texts(self, texts: str | Iterable[str]) -> np.ndarray:
-        """float32 `[n, topics]`, in rows that sum to 1. A text with no known word raises."""
+        """float32 `[n, topics]`, in `prob`'s space: with LDA, rows sum to 1. A text with no known word raises."""
         return self._text_model.embed_queries([texts] if isinstance(texts, str) else list(texts))
 
     @cached_property

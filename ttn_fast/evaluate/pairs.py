@@ -14,7 +14,6 @@ from ttn_fast.corpus.pictures import Unusable
 from ttn_fast.corpus.settings import IngestSettings
 from ttn_fast.corpus.sources.base import ReadOptions
 from ttn_fast.corpus.store import Corpus
-from ttn_fast.embed.build import article_topics
 from ttn_fast.embed.encoder import Encoder
 from ttn_fast.embed.inputs import Entry, corpus_entries, is_artefact
 from ttn_fast.embed.model import new_encoder
@@ -54,7 +53,7 @@ def _score(encoder: Encoder, text_model: TextModel, corpus: Corpus) -> dict[str,
     def refuse(entry: Entry, why: Unusable) -> None:
         raise InputError(f"{entry.row['name']}: {why}. Ingest the source again.")
 
-    _, topics, known = zip(*article_topics(text_model, corpus), strict=True)
+    topics, known = zip(*text_model.embed_articles(corpus.texts()), strict=True)
     texts, has_words, images = np.concatenate(topics), np.concatenate(known), []
     if not has_words.any():
         raise InputError("No article has a word that the model knows. Use data in the language that it was trained on.")
@@ -63,7 +62,9 @@ def _score(encoder: Encoder, text_model: TextModel, corpus: Corpus) -> dict[str,
             images.append(vectors)
             progress.advance(len(entries))
 
-    text_ranks, image_ranks = pair_ranks(texts, np.concatenate(images), corpus.article_of_image)
+    text_ranks, image_ranks = pair_ranks(
+        texts, np.concatenate(images), corpus.article_of_image, text_model.space.measure
+    )
     # Search would refuse these texts, so their pairs come last.
     text_ranks[~has_words], image_ranks[~has_words[corpus.article_of_image]] = len(corpus), len(texts)
     return {

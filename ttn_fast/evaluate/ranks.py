@@ -1,28 +1,33 @@
-"""Where the right answer stands among all candidates, by KL(text ‖ image). A tie counts against it."""
+"""Where the right answer stands among all candidates, by KL(text ‖ image) or cosine. A tie counts against it."""
 
 import numpy as np
 
 from ttn_fast.kernels.kl_topk import FLOOR
+from ttn_fast.topics.vector_space import unit
 
 _DISTANCES_AT_ONCE = 2**23
 _TIE = 1e-9  # a matrix product may round equal rows differently
 
 
 def pair_ranks(
-    texts_AK: np.ndarray, images_IK: np.ndarray, article_of_image: np.ndarray
+    texts_AK: np.ndarray, images_IK: np.ndarray, article_of_image: np.ndarray, measure: str = "kl"
 ) -> tuple[np.ndarray, np.ndarray]:
     """From 1: each article's rank of its nearest own image, and each image's rank of its article."""
-    texts, logs = texts_AK.astype(np.float64), np.log(np.maximum(images_IK.astype(np.float64), FLOOR))
-    own_terms = (texts * np.log(np.maximum(texts, FLOOR))).sum(axis=1)
-    of_pairs = own_terms[article_of_image] - (texts[article_of_image] * logs).sum(axis=1)
+    # Either distance is a term of the text's own, less a product.
+    texts, images = texts_AK.astype(np.float64), images_IK.astype(np.float64)
+    if measure == "kl":
+        own_terms, images = (texts * np.log(np.maximum(texts, FLOOR))).sum(axis=1), np.log(np.maximum(images, FLOOR))
+    else:
+        own_terms, texts, images = np.ones(len(texts)), unit(texts), unit(images)
+    of_pairs = own_terms[article_of_image] - (texts[article_of_image] * images).sum(axis=1)
     nearest_own = np.full(len(texts), np.inf)
     np.minimum.at(nearest_own, article_of_image, of_pairs)
 
-    text_ranks, image_ranks = np.empty(len(texts), np.int64), np.zeros(len(logs), np.int64)
-    at_once = max(1, _DISTANCES_AT_ONCE // len(logs))
+    text_ranks, image_ranks = np.empty(len(texts), np.int64), np.zeros(len(images), np.int64)
+    at_once = max(1, _DISTANCES_AT_ONCE // len(images))
     for start in range(0, len(texts), at_once):
         some = slice(start, start + at_once)
-        distances = own_terms[some, None] - texts[some] @ logs.T
+        distances = own_terms[some, None] - texts[some] @ images.T
         text_ranks[some] = (distances <= nearest_own[some, None] + _TIE).sum(axis=1)
         image_ranks += (distances <= of_pairs + _TIE).sum(axis=0)
     return text_ranks, image_ranks

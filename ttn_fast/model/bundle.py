@@ -8,6 +8,7 @@ from torch import Tensor
 from ttn_fast.artefact import FORMAT, Artefact
 from ttn_fast.model.caffenet import CaffeNet
 from ttn_fast.model.settings import ModelSettings
+from ttn_fast.topics.text_model import measure
 
 WEIGHTS = "model.safetensors"
 
@@ -21,6 +22,7 @@ def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
 
 def load_network(model: Artefact) -> CaffeNet:
     weights = load_file(model.path / WEIGHTS)
-    network = CaffeNet(ModelSettings().changed(model.settings), len(weights["fc8.bias"]), model.settings["seed"])
+    settings, topics = ModelSettings().changed(model.settings), len(weights["fc8.bias"])
+    network = CaffeNet(settings, topics, model.settings["seed"], measure(model.path))
     network.load_state_dict(weights)
     return network.eval()

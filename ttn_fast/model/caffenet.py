@@ -24,9 +24,9 @@ class CaffeNet(nn.Module):
 
     step: Tensor
 
-    def __init__(self, settings: ModelSettings, topics: int, seed: int = 0) -> None:
+    def __init__(self, settings: ModelSettings, topics: int, seed: int = 0, measure: str = "kl") -> None:
         super().__init__()
-        self.settings, self.seed = settings, seed
+        self.settings, self.seed, self.measure = settings, seed, measure
         self.has_batch_norm = settings.backbone == "caffenet-bn"
         c1, c2, c3, c4, c5 = settings.channels
         groups, bias = (1, False) if self.has_batch_norm else (2, True)
@@ -50,9 +50,11 @@ class CaffeNet(nn.Module):
         return logits
 
     def features(self, images: Tensor, layer: str) -> Tensor:
-        """`[n, d]` float32 activations, after ReLU. `prob` is the sigmoids, scaled to sum to 1."""
+        """`[n, d]` float32 activations, after ReLU. `prob` is the sigmoids: summing to 1 for KL, else in ±1."""
         values = next(values for name, values in self._layers(images) if name == check_layer(layer)).flatten(1).float()
-        return F.logsigmoid(values).softmax(1) if layer == "prob" else values
+        if layer != "prob":
+            return values
+        return F.logsigmoid(values).softmax(1) if self.measure == "kl" else (values / 2).tanh()
 
     def compute_in(self, dtype: torch.dtype) -> Self:
         for name, parameter in self.named_parameters():

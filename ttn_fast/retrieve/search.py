@@ -13,7 +13,7 @@ from ttn_fast.errors import InputError
 from ttn_fast.files import PathLike
 from ttn_fast.kernels.kl_topk import kl_topk, nearest_first
 from ttn_fast.progress import say
-from ttn_fast.topics.text_model import TextModel
+from ttn_fast.topics.text_model import TextModel, measure
 
 _TopK = Callable[[np.ndarray, np.ndarray, int], tuple[np.ndarray, np.ndarray]]
 
@@ -48,19 +48,20 @@ def search(
         query = Model(trained, device, stored.settings["precision"]).embed_images([image], layer)
     else:
         query = _embed_text(TextModel.load(trained.path), text or "")
+    by = measure(trained.path) if layer == "prob" else "cosine"
     # Between a text and an image it is always KL(text ‖ image), whichever is the query.
-    top_k = partial(kl_topk, reverse=image is not None and find == "articles") if layer == "prob" else _cosine_topk
+    top_k = partial(kl_topk, reverse=image is not None and find == "articles") if by == "kl" else _cosine_topk
     distances, rows = _across_shards(top_k, query, collection, k)
     results = [
         {"name": row["name"], "distance": distance} | {key: value for key, value in row.items() if value}
         for row, distance in zip(collection.rows(rows.tolist()), distances.tolist(), strict=True)
     ]
-    return {"measure": "kl" if layer == "prob" else "cosine", "results": results}
+    return {"measure": by, "results": results}
 
 
 def _embed_text(model: TextModel, text: str) -> np.ndarray:
     query = model.embed_queries([text])
-    if unknown := model.vocabulary.unknown(text):
+    if unknown := model.ignored(text):
         say(f"Ignored, as the model does not know them: {', '.join(unknown[:20])}.")
     return query
 

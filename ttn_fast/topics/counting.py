@@ -1,50 +1,67 @@
-"""One pass over a corpus: its vocabulary, and every article's counts of those words."""
+"""One pass over a corpus: its vocabulary, and every article's words on disk."""
 
-from array import array
-from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import numpy as np
-from scipy import sparse
 
 from ttn_fast.errors import InputError
 from ttn_fast.progress import Progress
 from ttn_fast.topics.settings import TopicSettings
+from ttn_fast.topics.spill import Spill, spilled
+from ttn_fast.topics.tokeniser import Tokeniser
+from ttn_fast.topics.tokens import Tokens
 from ttn_fast.topics.vocabulary import Vocabulary
-from ttn_fast.topics.words import count_forms, lemma, stop_words
+from ttn_fast.topics.words import lemma, stop_words
 
 
-def count_corpus(texts: Iterable[str], articles: int, settings: TopicSettings) -> tuple[Vocabulary, sparse.csr_array]:
-    stopped = stop_words(settings.language)
-    forms, by_form = _count_forms(texts, articles)
-    lemmas = [lemma(form, settings.language, stopped) for form in forms]  # once for each distinct form
-    words = sorted(set(filter(None, lemmas)))
-    by_word = by_form @ _merging(lemmas, words)
-
-    kept = _within_limits(np.bincount(by_word.indices, minlength=len(words)), articles, settings)
-    numbers = {words[old]: new for new, old in enumerate(kept)}
-    known_forms = {form: numbers[word] for form, word in zip(forms, lemmas, strict=True) if word in numbers}
-    return Vocabulary(settings.language, stopped, list(numbers), known_forms), by_word[:, kept].sorted_indices()
-
-
-def _count_forms(texts: Iterable[str], articles: int) -> tuple[list[str], sparse.csr_array]:
-    numbers: dict[str, int] = defaultdict(lambda: len(numbers))
-    starts, columns, counts = array("q", [0]), array("i"), array("f")
-    with Progress("words", articles) as progress:
-        for text in texts:
-            forms = count_forms(text)
-            columns.extend(map(numbers.__getitem__, forms))
-            counts.extend(forms.values())
-            starts.append(len(columns))
-            progress.advance()
-    return list(numbers), sparse.csr_array((counts, columns, starts), shape=(articles, len(numbers)))
+@contextmanager
+def count_corpus(
+    texts: Iterable[str], articles: int, settings: TopicSettings, scratch: Path | None = None
+) -> Iterator[tuple[Vocabulary, Spill]]:
+    with ExitStack() as files:
+        census = _Census(settings.language)
+        with spilled(census.read(texts, articles), scratch) as every_word:
+            vocabulary, numbers = census.choose(articles, settings)
+            kept = files.enter_context(spilled((batch.renumbered(numbers) for batch in every_word.batches()), scratch))
+        del census  # most of its words occur once
+        yield vocabulary, kept
 
 
-def _merging(lemmas: list[str | None], words: list[str]) -> sparse.csr_array:
-    """The matrix that adds each form's column to its word's."""
-    numbers = {word: number for number, word in enumerate(words)}
-    pairs = np.array([(form, numbers[word]) for form, word in enumerate(lemmas) if word], np.int32).reshape(-1, 2)
-    return sparse.csr_array((np.ones(len(pairs), np.float32), tuple(pairs.T)), shape=(len(lemmas), len(words)))
+class _Census:
+    """Every form and word met. The words' numbers depend on the threads' timing, so nothing may follow their order."""
+
+    def __init__(self, language: str) -> None:
+        self._language, self._stop_words = language, stop_words(language)
+        self._forms: dict[str, int | None] = {}
+        self._words: dict[str, int] = {}
+        self._spread = np.zeros(0, np.int32)  # the number of articles that have each word
+
+    def read(self, texts: Iterable[str], articles: int) -> Iterator[Tokens]:
+        with Progress("words", articles) as progress:
+            for batch in Tokeniser(self._number).batches(texts):
+                if (needed := len(self._words)) > len(self._spread):
+                    self._spread = np.pad(self._spread, (0, needed))
+                np.add.at(self._spread, batch.counted().words, np.int32(1))
+                progress.advance(len(batch.lengths))
+                yield batch
+
+    def choose(self, articles: int, settings: TopicSettings) -> tuple[Vocabulary, np.ndarray]:
+        """The vocabulary, and each word's number in it or -1."""
+        names, spread = list(self._words), self._spread[: len(self._words)]
+        allowed = sorted(_within_limits(spread, articles, settings).tolist(), key=names.__getitem__)
+        kept = np.take(allowed, np.sort(np.argsort(-spread[allowed], kind="stable")[: settings.max_words])).tolist()
+        new, numbers = {old: new for new, old in enumerate(kept)}, np.full(len(names), -1, np.int32)
+        numbers[kept] = range(len(kept))
+        forms = sorted(f"{form}\t{new[old]}" for form, old in self._forms.items() if old in new)
+        return Vocabulary(self._language, self._stop_words, [names[old] for old in kept], forms), numbers
+
+    def _number(self, form: str) -> int | None:
+        if form not in self._forms:
+            word = lemma(form, self._language, self._stop_words)
+            self._forms[form] = self._words.setdefault(word, len(self._words)) if word else None
+        return self._forms[form]
 
 
 def _within_limits(spread: np.ndarray, articles: int, settings: TopicSettings) -> np.ndarray:
@@ -56,4 +73,4 @@ def _within_limits(spread: np.ndarray, articles: int, settings: TopicSettings) -
             f"Too few words for a topic model: {len(allowed)} of {len(spread):,} are in at least {fewest} and at most "
             f"{most} of the {articles:,} articles. Add articles, lower topics.min_articles or raise topics.max_share."
         )
-    return np.sort(allowed[np.argsort(-spread[allowed], kind="stable")[: settings.max_words]])
+    return allowed

@@ -1,5 +1,8 @@
 """`ttn topics`."""
 
+import logging
+from pathlib import Path
+
 import numpy as np
 
 from ttn_fast.artefact import Artefact
@@ -7,47 +10,65 @@ from ttn_fast.corpus.store import Corpus
 from ttn_fast.errors import InputError
 from ttn_fast.files import PathLike
 from ttn_fast.output import Plan, open_output
-from ttn_fast.progress import say
+from ttn_fast.progress import Progress, say
 from ttn_fast.topics.counting import count_corpus
-from ttn_fast.topics.lda import as_counts, fit_lda
+from ttn_fast.topics.lda import fit_lda
 from ttn_fast.topics.settings import TopicSettings
+from ttn_fast.topics.spill import Spill
 from ttn_fast.topics.targets import HAS_WORDS, TARGETS
+from ttn_fast.topics.text_model import TextModel
+from ttn_fast.topics.vectors import fit_vectors
+from ttn_fast.topics.vocabulary import Vocabulary
+from ttn_fast.topics.words import has_lemmas, stop_words
 
 MIN_ARTICLES = 8
-
-_ARTICLES_AT_ONCE = 16_384
 
 
 def fit_topics(corpus_path: PathLike, out: PathLike, settings: TopicSettings, seed: int, overwrite: bool) -> Artefact:
     corpus = Corpus(Artefact.open(corpus_path, "corpus"))
-    source, articles = corpus.artefact, corpus.article_count
-    if articles < MIN_ARTICLES:
+    source, count = corpus.artefact, corpus.article_count
+    if count < MIN_ARTICLES:
         raise InputError(
-            f"{source.path} has too few articles for a topic model: {articles}. "
+            f"{source.path} has too few articles for a topic model: {count}. "
             f"Ingest at least {MIN_ARTICLES}; clear topics take hundreds."
         )
     plan = Plan(settings.by_name() | {"seed": seed}, {"corpus": source.fingerprint}, {"corpus": source.path})
     with open_output(out, "targets", overwrite, reads=[source.path]) as output:
         if finished := output.up_to_date(plan):
             return finished
-        vocabulary, counts = count_corpus(corpus.texts(), articles, settings)
-        if not vocabulary.stop_words:
-            say(f"No stop words are built in for {settings.language!r}: only topics.max_share removes common words.")
-        model = fit_lda(vocabulary, counts, settings, seed)
-        model.save(output.staging)
-
-        targets = np.lib.format.open_memmap(output.staging / TARGETS, "w+", np.float32, (articles, settings.count))
-        for start in range(0, articles, _ARTICLES_AT_ONCE):
-            some = slice(start, start + _ARTICLES_AT_ONCE)
-            targets[some] = model.topics(as_counts(counts[some]))
-        targets.flush()
-        del targets  # Windows cannot move a mapped file
-        np.save(output.staging / HAS_WORDS, has_words := as_counts(counts).has_words)
-
+        if not stop_words(settings.language):
+            say(f"There are no stop words for {settings.language!r}: only topics.max_share removes common words.")
+        if not has_lemmas(settings.language):
+            say(f"There is no lemmatiser for {settings.language!r}: each form of a word counts apart.")
+        with count_corpus(corpus.texts(), count, settings, output.staging) as (vocabulary, articles):
+            model = fit_text_model(vocabulary, articles, settings, seed, output.staging)
+            model.save(output.staging)
+            _save_targets(model, articles, output.staging)
         summary = {
-            "articles": articles,
-            "articles_without_known_words": int((~has_words).sum()),
+            "articles": count,
+            "articles_without_known_words": int((articles.lengths == 0).sum()),
             "vocabulary": len(vocabulary.words),
-            "topics": model.top_words(model.topic_words_KV),
+            "method": settings.method,
+            "topics": [model.topic_words(topic) for topic in range(settings.count)],
         }
         return output.publish(plan, summary)
+
+
+def fit_text_model(
+    vocabulary: Vocabulary, articles: Spill, settings: TopicSettings, seed: int, scratch: Path | None = None
+) -> TextModel:
+    logging.getLogger("gensim").setLevel(logging.ERROR)
+    if settings.method == "lda":
+        return TextModel("lda", vocabulary, fit_lda(vocabulary.words, articles, settings, seed))
+    return TextModel(settings.method, vocabulary, fit_vectors(vocabulary.words, articles, settings, seed, scratch))
+
+
+def _save_targets(model: TextModel, articles: Spill, folder: Path) -> None:
+    """Appended, not mapped, so that the rows don't stay resident."""
+    shape = len(articles.lengths), model.space.dimensions
+    with (folder / TARGETS).open("wb") as file, Progress("targets", shape[0]) as progress:
+        np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": shape})
+        for batch in articles.batches():
+            file.write(model.space.targets(batch).astype("<f4").tobytes())
+            progress.advance(len(batch.lengths))
+    np.save(folder / HAS_WORDS, articles.lengths > 0)

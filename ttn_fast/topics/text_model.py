@@ -1,84 +1,106 @@
-"""The text side of a model, as plain arrays and JSON. It needs neither gensim nor torch."""
+"""The text side of a model, as plain arrays, lines and JSON. It needs neither gensim nor torch."""
 
+import dataclasses
 import json
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
 from ttn_fast.errors import InputError
-from ttn_fast.topics.estep import infer
-from ttn_fast.topics.vocabulary import Counts, Vocabulary
+from ttn_fast.topics.tokens import Tokens
+from ttn_fast.topics.topic_space import TopicSpace
+from ttn_fast.topics.vector_space import DocumentSpace, SubwordSpace, VectorSpace, WordSpace
+from ttn_fast.topics.vocabulary import Vocabulary
 
-_DESCRIPTION, _TOPIC_WORDS, _WORD_WEIGHTS = FILES = "text_model.json", "topic_words.npy", "word_weights.npy"
+_DESCRIPTION, _WORDS, _FORMS = "text_model.json", "words.txt", "forms.tsv"
+_SPACES: dict[str, Any] = {
+    "lda": TopicSpace,
+    "word2vec": WordSpace,
+    "glove": WordSpace,
+    "fasttext": SubwordSpace,
+    "doc2vec": DocumentSpace,
+}
 
 
-@dataclass(frozen=True)
+def files(folder: Path) -> list[str]:
+    return [_DESCRIPTION, _WORDS, _FORMS, *(f"{name}.npy" for name in _description(folder)["arrays"])]
+
+
+def measure(folder: Path) -> str:
+    """What texts and images are compared by: kl or cosine."""
+    return _SPACES[_description(folder)["method"]].measure
+
+
+@dataclasses.dataclass(frozen=True)
 class TextModel:
+    method: str
     vocabulary: Vocabulary
-    topic_words_KV: np.ndarray  # P(word | topic)
-    word_weights_VK: np.ndarray  # what the E-step reads
-    alpha: float
-    # A shorter text is read as if repeated to this many known words. Otherwise the prior drowns a query of two, and
-    # every search returns the same vague pictures.
-    shortest: int = 32
+    space: TopicSpace | VectorSpace
 
     @classmethod
     def load(cls, folder: Path) -> Self:
-        stored = json.loads((folder / _DESCRIPTION).read_text(encoding="utf-8"))
-        vocabulary = Vocabulary(stored["language"], frozenset(stored["stop_words"]), stored["words"], stored["forms"])
-        return cls(
-            vocabulary,
-            np.load(folder / _TOPIC_WORDS),
-            np.load(folder / _WORD_WEIGHTS),
-            stored["alpha"],
-            stored["shortest"],
-        )
+        stored = _description(folder)
+        words, forms = ((folder / name).read_text(encoding="utf-8").splitlines() for name in (_WORDS, _FORMS))
+        # Mapped, as a query reads few rows; and writable, or Numba would compile everything a second time.
+        arrays = {name: np.asarray(np.load(folder / f"{name}.npy", mmap_mode="c")) for name in stored["arrays"]}
+        vocabulary = Vocabulary(stored["language"], frozenset(stored["stop_words"]), words, forms)
+        return cls(stored["method"], vocabulary, _SPACES[stored["method"]](**arrays, **stored["numbers"]))
 
     def save(self, folder: Path) -> None:
-        words = self.vocabulary
-        stored = {
-            "method": "lda",
-            "alpha": self.alpha,
-            "shortest": self.shortest,
-            "language": words.language,
-            "stop_words": sorted(words.stop_words),
-        }
-        (folder / _DESCRIPTION).write_text(
-            json.dumps(stored | {"words": words.words, "forms": words.forms}), encoding="utf-8"
-        )
-        np.save(folder / _TOPIC_WORDS, self.topic_words_KV)
-        np.save(folder / _WORD_WEIGHTS, self.word_weights_VK)
+        values = {field.name: getattr(self.space, field.name) for field in dataclasses.fields(self.space)}
+        arrays = [name for name, value in values.items() if isinstance(value, np.ndarray)]
+        for name in arrays:
+            np.save(folder / f"{name}.npy", values.pop(name))
+        for name, lines in ((_WORDS, self.vocabulary.words), (_FORMS, self.vocabulary.forms)):
+            (folder / name).write_text("".join(f"{line}\n" for line in lines), encoding="utf-8", newline="\n")
+        stored = {"method": self.method, "arrays": arrays, "numbers": values, "language": self.vocabulary.language}
+        (folder / _DESCRIPTION).write_text(json.dumps(stored | {"stop_words": sorted(self.vocabulary.stop_words)}))
 
-    def topics(self, counts: Counts) -> np.ndarray:
-        """Dense rows that sum to 1. A text with no known word gets equal topics."""
-        totals = np.concatenate([[0], np.cumsum(counts.counts, dtype=np.float64)])
-        repeats = np.maximum(1, self.shortest / np.maximum(1, np.diff(totals[counts.starts]))).astype(np.float32)
-        lengthened = counts._replace(counts=counts.counts * np.repeat(repeats, np.diff(counts.starts)))
-        gamma = infer(lengthened, self.word_weights_VK, self.alpha).gamma
-        return gamma / gamma.sum(axis=1, keepdims=True)
+    def embed_articles(self, texts: Iterable[str]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Batches of vectors, and which of their texts have a known word."""
+        from ttn_fast.topics.tokeniser import Tokeniser
+
+        for tokens in Tokeniser(self.vocabulary.number).batches(texts):
+            yield self.space.embed(tokens), tokens.lengths > 0
 
     def embed_queries(self, texts: Sequence[str]) -> np.ndarray:
-        """As `topics`, but a text with no known word is refused."""
+        """A text with no known word is refused."""
         for text in texts:
             if not isinstance(text, str):
                 raise InputError(f"A text must be a string, not {type(text).__name__}: {text!r:.80}.")
-        counts = self.vocabulary.count(texts)
-        for row in np.flatnonzero(~counts.has_words).tolist():
-            unknown = self.vocabulary.unknown(texts[row])
-            cause = (
-                f"does not know {', '.join(unknown[:20])}"
-                if unknown
-                else "ignores stop words, numbers and single letters"
-            )
-            examples = ", ".join(dict.fromkeys(words[0] for words in self.top_words(self.topic_words_KV[:8], 1)))
-            raise InputError(
-                f"No known word in {texts[row][:80]!r}: the model {cause}. "
-                f"Use words from its articles, such as {examples}."
-            )
-        return self.topics(counts)
+        tokens = self.vocabulary.tokens(texts)
+        self._require_words(texts, tokens)
+        if isinstance(self.space, SubwordSpace):
+            return self.space.embed_guessing(tokens, list(map(self.vocabulary.unknown, texts)))
+        return self.space.embed(tokens)
 
-    def top_words(self, probabilities_NV: np.ndarray, count: int = 10) -> list[list[str]]:
-        return [[self.vocabulary.words[i] for i in np.argsort(-row, kind="stable")[:count]] for row in probabilities_NV]
+    def ignored(self, query: str) -> list[str]:
+        """Its forms that count for nothing, stop words aside."""
+        return [form for form in dict.fromkeys(self.vocabulary.unknown(query)) if not self._can_guess(form)]
+
+    def nearest_words(self, vector: np.ndarray, count: int = 10) -> list[str]:
+        return [self.vocabulary.words[word] for word in self.space.nearest_words(vector, count)]
+
+    def topic_words(self, topic: int, count: int = 10) -> list[str]:
+        return self.nearest_words(np.eye(1, self.space.dimensions, topic, np.float32)[0], count)
+
+    def _can_guess(self, form: str) -> bool:
+        return isinstance(self.space, SubwordSpace) and self.space.guess(form) is not None
+
+    def _require_words(self, texts: Sequence[str], tokens: Tokens) -> None:
+        for text, known in zip(texts, tokens.lengths, strict=True):
+            if known or any(map(self._can_guess, self.vocabulary.unknown(text))):
+                continue
+            unknown = ", ".join(self.ignored(text)[:20])
+            cause = f"does not know {unknown}" if unknown else "ignores stop words, numbers and single letters"
+            examples = dict.fromkeys(self.topic_words(topic, 1)[0] for topic in range(min(8, self.space.dimensions)))
+            raise InputError(
+                f"No known word in {text[:80]!r}: the model {cause}. "
+                f"Use words from its articles, such as {', '.join(examples)}."
+            )
+
+
+def _description(folder: Path) -> dict[str, Any]:
+    return json.loads((folder / _DESCRIPTION).read_text(encoding="utf-8"))

@@ -1,26 +1,12 @@
-"""Texts → word counts, and which words are kept."""
+"""The words that a model knows, and the forms that count as each."""
 
-from array import array
+import bisect
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
 
-import numpy as np
-
-from ttn_fast.topics.words import count_forms, lemma
-
-
-class Counts(NamedTuple):
-    """Sparse rows: text i has `counts[starts[i]:starts[i + 1]]` of the words at the same places in `words`."""
-
-    starts: np.ndarray
-    words: np.ndarray
-    counts: np.ndarray
-
-    @property
-    def has_words(self) -> np.ndarray:
-        return np.diff(self.starts) > 0
+from ttn_fast.topics.tokens import Tokens
+from ttn_fast.topics.words import lemma, split_forms
 
 
 @dataclass(frozen=True)
@@ -28,28 +14,23 @@ class Vocabulary:
     language: str
     stop_words: frozenset[str]
     words: list[str]
-    # Every form met in the corpus, so that a new version of the lemmatiser cannot change what they mean.
-    forms: dict[str, int]
+    # "form<tab>number" for every form that the corpus had of these words, so that a new lemmatiser cannot change
+    # what they mean. They are sorted and searched as they are: a dict of a million takes too long to build.
+    forms: list[str]
 
     def number(self, form: str) -> int | None:
-        if form in self.forms:
-            return self.forms[form]
+        place = bisect.bisect(self.forms, key := f"{form}\t")
+        if place < len(self.forms) and self.forms[place].startswith(key):
+            return int(self.forms[place].removeprefix(key))
         return self._numbers.get(lemma(form, self.language, self.stop_words) or "")
 
     def unknown(self, text: str) -> list[str]:
-        return [form for form in count_forms(text) if form not in self.stop_words and self.number(form) is None]
+        """The forms that are neither known nor stop words, as often as they occur."""
+        return [form for form in split_forms(text) if form not in self.stop_words and self.number(form) is None]
 
-    def count(self, texts: Iterable[str]) -> Counts:
-        starts, words, counts = array("q", [0]), array("i"), array("f")
-        for text in texts:
-            totals: dict[int, int] = {}
-            for form, count in count_forms(text).items():
-                if (number := self.number(form)) is not None:
-                    totals[number] = totals.get(number, 0) + count
-            words.extend(ordered := sorted(totals))
-            counts.extend(totals[number] for number in ordered)
-            starts.append(len(words))
-        return Counts(np.asarray(starts), np.asarray(words), np.asarray(counts))
+    def tokens(self, texts: Iterable[str]) -> Tokens:
+        """For a few texts. `Tokeniser` gives the same for many."""
+        return Tokens.of([[word for word in map(self.number, split_forms(text)) if word is not None] for text in texts])
 
     @cached_property
     def _numbers(self) -> dict[str, int]:

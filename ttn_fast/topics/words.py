@@ -3,7 +3,6 @@
 import functools
 import re
 import unicodedata
-from collections import Counter
 from collections.abc import Set
 from importlib import resources
 
@@ -12,14 +11,24 @@ from ttn_fast.errors import InputError
 _ASCII_WORD = re.compile(r"[a-z]{2,}")
 _LONGEST_WORD = 64
 
+_LEMMATISER_CODES = {"bs": "hbs", "hr": "hbs", "sh": "hbs", "sr": "hbs", "no": "nb"}
+# Their dictionaries take a lower-case form for a verb where they can: "berge" would be "to salvage", not "mountain".
+_CAPITALISE_NOUNS = {"de", "lb"}
 # Common English words to which simplemma's dictionary gives a rare or archaic lemma, or none.
 _CORRECTIONS = {"en": {"playing": "play", "singing": "sing", "sitting": "sit", "swinging": "swing"}}
 
 
-def count_forms(text: str) -> Counter[str]:
-    """The text's words as written, in lower case."""
-    text = unicodedata.normalize("NFKC", text).replace("İ", "i").lower()
-    return Counter((_ASCII_WORD if text.isascii() else _any_word()).findall(text))
+def split_forms(text: str) -> list[str]:
+    """The text's words as written, in lower case.
+
+    Neither the case of an ASCII letter nor what lies beyond an ASCII separator bears on a form, so `Tokeniser` may cut
+    a text there first.
+    """
+    if text.isascii():
+        return _ASCII_WORD.findall(text.lower())
+    text = text.encode(errors="replace").lower().decode()  # the ASCII letters only
+    text = unicodedata.normalize("NFKC", text).replace("İ", "i").replace("i\u0307", "i")
+    return [form.lower() for form in _any_word().findall(text)]
 
 
 @functools.cache
@@ -33,18 +42,40 @@ def lemma(form: str, language: str, stop_words: Set[str]) -> str | None:
     """The word that `form` counts as, or None for a stop word."""
     if form in stop_words or len(form) > _LONGEST_WORD:
         return None
+    if not has_lemmas(language):
+        return form
     import simplemma
 
-    word = _CORRECTIONS.get(language, {}).get(form) or simplemma.lemmatize(form, language).lower()
+    asked, code = (
+        form.capitalize() if language in _CAPITALISE_NOUNS else form,
+        _LEMMATISER_CODES.get(language, language),
+    )
+    word = _CORRECTIONS.get(language, {}).get(form) or simplemma.lemmatize(asked, code).lower()
     return None if word in stop_words else word
 
 
-def stop_words(language: str) -> frozenset[str]:
+def has_lemmas(language: str) -> bool:
+    return language in _lemmatised_languages()
+
+
+@functools.cache
+def _lemmatised_languages() -> frozenset[str]:
     from simplemma.strategies.dictionaries.dictionary_factory import SUPPORTED_LANGUAGES
 
-    if language not in SUPPORTED_LANGUAGES:
+    return frozenset({*SUPPORTED_LANGUAGES, *_LEMMATISER_CODES})
+
+
+def stop_words(language: str) -> frozenset[str]:
+    """Empty for a language that has no list. An unknown language is refused."""
+    if language == "en":  # the library's English list has content words, such as "fire" and "computer"
+        return frozenset((resources.files(__package__) / "stopwords/en.txt").read_text(encoding="utf-8").split())
+    from stop_words import LANGUAGE_MAPPING, get_stop_words
+
+    if (code := "nb" if language == "no" else language) in LANGUAGE_MAPPING:
+        return frozenset(form for entry in get_stop_words(code) if " " not in entry for form in split_forms(entry))
+    if not has_lemmas(language) and language != "none":
+        known = ", ".join(sorted({*_lemmatised_languages(), *LANGUAGE_MAPPING}))
         raise InputError(
-            f"topics.language {language!r} is unknown. Choose from {', '.join(sorted(SUPPORTED_LANGUAGES))}."
+            f"topics.language {language!r} is unknown. Give none, which takes words as written, or one of {known}."
         )
-    listed = resources.files(__package__) / "stopwords" / f"{language}.txt"
-    return frozenset(listed.read_text(encoding="utf-8").split() if listed.is_file() else ())
+    return frozenset()

@@ -80,7 +80,7 @@ def fit_model(
             loop.run(done, steps, checkpoints, metrics)
 
         save_tensors(learner.weights(), output.staging / WEIGHTS)
-        for name in text_model.FILES:
+        for name in text_model.files(source.path):
             shutil.copyfile(source.path / name, output.staging / name)
         summary = {
             "steps": steps,

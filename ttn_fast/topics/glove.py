@@ -1,0 +1,98 @@
+"""GloVe (Pennington, Socher and Manning 2014), in Numba and on every core.
+
+The co-occurrence matrix is counted a dense band of rows at a time, and lies on disk as a grid of sparse cells. The
+cells of one diagonal share no word, so they train at once (Gemulla et al. 2011) and threads cannot change the result.
+"""
+
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from numba import njit
+
+from ttn_fast.progress import Progress
+from ttn_fast.threads import map_ahead, thread_count
+from ttn_fast.topics.spill import Spill, spilled
+from ttn_fast.topics.tokens import Tokens
+
+WINDOW, RATE, FULL_WEIGHT_AT = 10, 0.05, 10.0
+
+_GRID = 16
+_BAND_BYTES = 2**26
+_PAIR = np.dtype([("word", "i4"), ("context", "i4"), ("count", "f4")])
+
+_compiled = njit(cache=True, nogil=True, error_model="numpy", fastmath={"reassoc", "contract"})
+
+
+def fit_glove(words: int, articles: Spill, dimensions: int, passes: int, seed: int, scratch: Path | None) -> np.ndarray:
+    """`[words, dimensions]`: the sum of each word's two vectors."""
+    # For a word and for a context: its vector and then its bias, and AdaGrad's sum of squared gradients for each.
+    weights = (np.random.default_rng(seed).random((2, words, dimensions + 1), np.float32) - 0.5) / dimensions
+    squares = np.ones_like(weights)
+    with spilled(cooccurrences(words, articles), scratch) as cells, Progress("glove", passes * _GRID) as progress:
+        rows = np.arange(len(cells.lengths)).reshape(_GRID, -1, _GRID)  # by row of the grid, band and column
+
+        def train(diagonal: int, row: int) -> None:
+            pairs = cells.take(rows[row, :, (row + diagonal) % _GRID]).words.view(_PAIR)
+            descend(pairs, np.random.default_rng([seed, diagonal, row]).permutation(len(pairs)), weights, squares)
+
+        for diagonal in range(passes * _GRID):
+            list(map_ahead(partial(train, diagonal), range(_GRID)))
+            progress.advance()
+    return weights[:, :, :-1].sum(axis=0)
+
+
+def cooccurrences(words: int, articles: Spill) -> Iterator[Tokens]:
+    """For each band, its pairs in each column of the grid. Words d places apart count 1 / d."""
+    bands = _GRID * -(-4 * words**2 // (_BAND_BYTES * _GRID))
+    tops, lefts = (np.arange(count + 1) * words // count for count in (bands, _GRID))
+
+    def count_band(band: int) -> Tokens:
+        dense = np.zeros((tops[band + 1] - tops[band], words), np.float32)
+        for batch in articles.batches():
+            _count(*batch, tops[band], dense)
+        cells = [_pairs(dense[:, lefts[i] : lefts[i + 1]], tops[band], lefts[i]).view(np.int32) for i in range(_GRID)]
+        return Tokens(np.cumsum([0, *map(len, cells)]), np.concatenate(cells))
+
+    with Progress("pairs", bands) as progress:
+        for cells in map_ahead(count_band, range(bands), ahead=thread_count()):
+            progress.advance()
+            yield cells
+
+
+def _pairs(dense: np.ndarray, top: int, left: int) -> np.ndarray:
+    rows, columns = np.divmod(np.flatnonzero(dense > 0), dense.shape[1])
+    pairs = np.empty(len(rows), _PAIR)
+    pairs["word"], pairs["context"], pairs["count"] = top + rows, left + columns, dense[rows, columns]
+    return pairs
+
+
+@_compiled
+def _count(starts: np.ndarray, words: np.ndarray, top: int, dense: np.ndarray) -> None:
+    for text in range(len(starts) - 1):
+        for place in range(starts[text], starts[text + 1]):
+            row = words[place] - top
+            if 0 <= row < len(dense):
+                for other in range(max(starts[text], place - WINDOW), min(starts[text + 1], place + WINDOW + 1)):
+                    if other != place:
+                        dense[row, words[other]] += 1 / abs(other - place)
+
+
+@_compiled
+def descend(pairs: np.ndarray, order: np.ndarray, weights: np.ndarray, squares: np.ndarray) -> None:
+    """AdaGrad on ½ f(count) · (word · context + their biases - log count)², a pair at a time."""
+    bias, rate = weights.shape[2] - 1, np.float32(RATE)
+    for place in order:
+        i, j, count = pairs[place]["word"], pairs[place]["context"], pairs[place]["count"]
+        word, context, word_squares, context_squares = weights[0, i], weights[1, j], squares[0, i], squares[1, j]
+        error = word[bias] + context[bias] - np.log(count)
+        for d in range(bias):
+            error += word[d] * context[d]
+        error *= np.float32(min(count / FULL_WEIGHT_AT, 1) ** 0.75)
+        for d in range(bias + 1):
+            for_word, for_context = (error * context[d], error * word[d]) if d < bias else (error, error)
+            word_squares[d] += for_word * for_word
+            context_squares[d] += for_context * for_context
+            word[d] -= rate * for_word / np.sqrt(word_squares[d])
+            context[d] -= rate * for_context / np.sqrt(context_squares[d])

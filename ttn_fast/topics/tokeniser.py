@@ -1,0 +1,55 @@
+"""Many texts → word numbers, on every core, with the result of `split_forms`.
+
+Arrow cuts a batch at ASCII separators and finds its distinct pieces, without the GIL. Only those reach Python.
+"""
+
+import functools
+import threading
+from collections.abc import Callable, Iterable, Iterator
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ttn_fast.threads import map_ahead, thread_count
+from ttn_fast.topics.tokens import Tokens
+from ttn_fast.topics.words import split_forms
+
+_BATCH_CHARACTERS, _BATCH_TEXTS = 2**21, 4096
+_PIECES_REMEMBERED = 2**20
+_FOLDED = bytes(byte if byte > 127 or chr(byte).isalpha() else ord(" ") for byte in range(256)).lower()
+
+
+class Tokeniser:
+    """`number` gives a form's word, or None to leave it out. It runs on one thread at a time, in no fixed order."""
+
+    def __init__(self, number: Callable[[str], int | None]) -> None:
+        @functools.lru_cache(_PIECES_REMEMBERED)
+        def numbers(piece: str) -> tuple[int, ...]:
+            return tuple([word for word in map(number, split_forms(piece)) if word is not None])
+
+        self._numbers, self._lock = numbers, threading.Lock()
+
+    def batches(self, texts: Iterable[str]) -> Iterator[Tokens]:
+        return map_ahead(self._tokenise, _batched(texts), ahead=thread_count())
+
+    def _tokenise(self, texts: list[str]) -> Tokens:
+        folded = pa.array([text.encode().translate(_FOLDED) for text in texts], pa.large_binary())
+        pieces = pc.ascii_split_whitespace(folded.view(pa.large_string()))
+        encoded = pieces.values.dictionary_encode()
+        with self._lock:
+            distinct = pa.array(list(map(self._numbers, encoded.dictionary.to_pylist())), pa.large_list(pa.int32()))
+        words = distinct.take(encoded.indices)
+        return Tokens(words.offsets.to_numpy()[pieces.offsets.to_numpy()], np.array(words.values))
+
+
+def _batched(texts: Iterable[str]) -> Iterator[list[str]]:
+    batch, characters = [], 0
+    for text in texts:
+        batch.append(text)
+        characters += len(text)
+        if characters >= _BATCH_CHARACTERS or len(batch) == _BATCH_TEXTS:
+            yield batch
+            batch, characters = [], 0
+    if batch:
+        yield batch
