@@ -19,7 +19,9 @@ def command(as_json: bool, **arguments: Any) -> None:
     """Pack illustrated articles into a CORPUS.
 
     A SOURCE is a Kiwix ZIM, a MediaWiki XML dump, a folder of HTML or Markdown pages, a JSONL, CSV, TSV or Parquet
-    table, or a folder of image and text pairs.
+    table, a folder of image and text pairs, WebDataset tars, WIT's Parquet, or one of the paper's sets.
+
+    The same command resumes. Under torchrun or in a SLURM array, each process takes a share.
     """
     from ttn_fast.corpus.ingest import describe
 

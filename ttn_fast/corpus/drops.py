@@ -7,12 +7,14 @@ from typing import TextIO
 from ttn_fast.corpus.pictures import UNREAD_SUFFIXES
 from ttn_fast.corpus.settings import IngestSettings
 from ttn_fast.corpus.sources.base import Dropped
+from ttn_fast.corpus.sources.columns import DOWNLOAD_FIRST
 from ttn_fast.errors import InputError
 
 _USUAL_SHARE, _ALWAYS_ALLOWED = 0.1, 10  # what `auto` means
 _WAYS_OUT = {
-    "image_is_a_url": "Download the images first, for example with img2dataset, and ingest its folder.",
+    "image_is_a_url": DOWNLOAD_FIRST,
     "no_image": "Use --text-only for a corpus without pictures.",
+    "other_language": "Choose another with ingest.language.",
     "repeated_image": "Set ingest.max_repeats=0 to keep such images.",
 }
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from tempfile import mkdtemp
 from typing import Any
@@ -32,7 +33,7 @@ def ingest(
     """The corpus's summary. While other shares are still to come, it is empty and says `unfinished`."""
     if not paths:
         raise InputError("Give at least one source: a file or a folder.")
-    paths = as_archives(paths)
+    paths, options = as_archives(paths), replace(options, language=settings.language)
     for path, count in Counter(existing(path).resolve() for path in paths).items():
         if count > 1:
             raise InputError(f"{path} is given twice, which would double its articles. Name it once.")

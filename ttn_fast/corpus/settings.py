@@ -8,6 +8,7 @@ from ttn_fast.config import Settings, setting
 class IngestSettings(Settings):
     section = "ingest"
 
+    language: str = setting("en", "Whose articles to take from a set of several languages: WIT or ImageCLEF.")
     min_words: int = setting(1, "Drop articles with fewer words.", least=1)
     min_side: int = setting(1, "Drop images whose shorter side has fewer pixels.", least=1)
     jpeg_only: bool = setting(False, "Drop images whose content is not JPEG.")

@@ -4,7 +4,21 @@ from dataclasses import fields, replace
 from pathlib import Path
 
 from ttn_fast.artefact import digest
-from ttn_fast.corpus.sources import delimited, html_folder, jsonl, mediawiki, pairs, parquet, zim
+from ttn_fast.corpus.sources import (
+    coco,
+    delimited,
+    html_folder,
+    imageclef,
+    jsonl,
+    mediawiki,
+    pairs,
+    parquet,
+    rasiwasia,
+    texttopicnet,
+    webdataset,
+    wit,
+    zim,
+)
 from ttn_fast.corpus.sources.base import Reader, ReadOptions, Source
 from ttn_fast.errors import InputError
 from ttn_fast.files import MARKER, walk
@@ -13,6 +27,11 @@ from ttn_fast.files import MARKER, walk
 FILE_READERS: dict[str, Reader] = {
     "zim": zim,
     "mediawiki": mediawiki,
+    "webdataset": webdataset,
+    "texttopicnet": texttopicnet,
+    "rasiwasia": rasiwasia,
+    "coco": coco,
+    "wit": wit,
     "parquet": parquet,
     "jsonl": jsonl,
     "csv": delimited,
@@ -20,6 +39,12 @@ FILE_READERS: dict[str, Reader] = {
 }
 FOLDER_READERS: dict[str, Reader] = {
     "zim": zim,
+    "texttopicnet": texttopicnet,
+    "imageclef": imageclef,
+    "rasiwasia": rasiwasia,
+    "coco": coco,
+    "webdataset": webdataset,
+    "wit": wit,
     "html": html_folder,
     "markdown": html_folder,
     "pairs": pairs,
@@ -35,7 +60,8 @@ def open_source(path: Path, options: ReadOptions, scratch: Path) -> Source:
         raise InputError(f"--format {format} is unknown. Choose from {', '.join(known)}.")
     if format not in readers:
         raise InputError(f"{path} is not a {other_kind}, which the {format} format needs.")
-    source = readers[format].source(path, options, scratch)
+    with options.decoding(path):  # an unknown encoding is refused here, and not for each record
+        source = readers[format].source(path, options, scratch)
     asked = [getattr(options, option.name) for option in fields(options) if option.compare]
     return replace(source, fingerprint=digest([source.fingerprint, str(asked)]))
 

@@ -30,7 +30,8 @@ class ReadOptions:
     image_column: str | None = None
     encoding: str | None = None
     text_only: bool = field(default=False, compare=False)  # a manifest names it among the settings
-    images: Path | None = field(default=None, compare=False)  # the folder of a MediaWiki dump's pictures
+    images: Path | None = field(default=None, compare=False)  # the pictures of a MediaWiki dump or of COCO
+    language: str = field(default="en", compare=False)  # the setting ingest.language
 
     @cached_property
     def images_fingerprint(self) -> str:
@@ -158,6 +159,22 @@ def fingerprint_files(folder: Path, files: Iterable[Path]) -> str:
         status = file.stat() if file.exists() else file.lstat()
         digest.update(json.dumps([str(file.relative_to(folder)), status.st_size, status.st_mtime_ns]).encode())
     return digest.hexdigest()
+
+
+def fingerprint_folder(folder: Path) -> str:
+    return fingerprint_files(folder, (file for files in walk(folder) for file in files))
+
+
+def shards(path: Path, suffixes: tuple[str, ...]) -> list[Path]:
+    """A file itself, or a folder's files of these suffixes. A folder with loose pictures is no folder of shards."""
+    if not path.is_dir():
+        return [path]
+    found = []
+    for files in walk(path):
+        if any(file.suffix.lower() in SUFFIXES for file in files):
+            return []
+        found += [file for file in files if file.name.lower().endswith(suffixes) and file.is_file()]
+    return found
 
 
 def inside(folder: Path, name: str) -> Path | Missing:

@@ -13,6 +13,8 @@ from ttn_fast.errors import InputError
 
 CREDITS = ("image_url", "license", "artist")
 
+DOWNLOAD_FIRST = "Download the images first, for example with img2dataset, and ingest its folder."
+
 _NAMES = {
     "text": ["text", "caption", "captions"],
     "image": ["image", "images"],
@@ -61,12 +63,15 @@ class Columns:
         listed = ", ".join(repr(column[:40]) for column in self.header[:30]) or "none"
         if self.repeated:
             raise InputError(f"{path} has two columns named {self.repeated[0]!r}. Rename one of them.")
+        if "image" in self.missing and "image_url" in self.found and not self._options.image_column:
+            raise InputError(f"{path} has its images' URLs, but no column of images. {DOWNLOAD_FIRST}")
         for role in self.missing:
             names = [asked] if (asked := getattr(self._options, f"{role}_column")) else _NAMES[role]
             raise InputError(
                 f"{path} has no {role} column named {' or '.join(map(repr, names))}. Its columns: {listed}. "
                 f"Name the right one with --{role}-column"
                 + (", or use --text-only for a corpus without pictures." if role == "image" else ".")
+                + (f" Are they URLs? {DOWNLOAD_FIRST}" if role == "image" and "url" in self.found else "")
             )
 
     def row(self, record: Mapping[str, Any], place: str, path: Path) -> Row | Dropped:

@@ -15,7 +15,7 @@ from ttn_fast.errors import InputError
 
 _CHUNK = 2**18
 _MAX_DEPTH = 16
-_KEPT = {"siteinfo/base", "siteinfo/namespaces/namespace", "page/title", "page/ns", "page/revision/text"}
+_KEPT = {"siteinfo/base", "siteinfo/namespaces/namespace", "page/title", "page/ns", "page/id", "page/revision/text"}
 _REDIRECT = re.compile(r"\s*#\w++\s*+:?\s*+\[\[")
 
 
@@ -43,6 +43,11 @@ def read_site(path: Path) -> Site:
 
 def read_articles(path: Path) -> Iterator[tuple[str, str]]:
     """The title and last revision of each page of the main namespace that is no redirect."""
+    return ((title, wikitext) for _, title, wikitext in read_pages(path))
+
+
+def read_pages(path: Path) -> Iterator[tuple[str, str, str]]:
+    """The same, each after its id."""
     return _Parser(path).articles()
 
 
@@ -59,9 +64,9 @@ class _Parser:
         self._page: dict[str, str] = {}
         self._pieces: list[str] | None = None  # of the open element, if it is kept
         self._length, self._namespace, self._last_title = 0, 0, ""
-        self._finished: list[tuple[str, str]] = []
+        self._finished: list[tuple[str, str, str]] = []
 
-    def articles(self) -> Iterator[tuple[str, str]]:
+    def articles(self) -> Iterator[tuple[str, str, str]]:
         xml = expat.ParserCreate()
         xml.buffer_text, xml.buffer_size = True, _CHUNK
         xml.StartElementHandler, xml.EndElementHandler = self._start, self._end
@@ -121,7 +126,7 @@ class _Parser:
             page, self._page = self._page, {}
             self._last_title = page.get("title", "").strip()
             if self._is_article(page):
-                self._finished.append((self._last_title, page.get("text", "")))
+                self._finished.append((page.get("id", "").strip(), self._last_title, page.get("text", "")))
 
     def _is_article(self, page: dict[str, str]) -> bool:
         if "redirect" in page:

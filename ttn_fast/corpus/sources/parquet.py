@@ -1,6 +1,7 @@
 """Parquet. Only the columns with a meaning are read."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import pyarrow as pa
@@ -22,13 +23,19 @@ def source(path: Path, options: ReadOptions, scratch: Path) -> Source:
     return grouped(_rows(path, options), path, scratch)
 
 
-def _rows(path: Path, options: ReadOptions) -> Iterator[Row | Dropped]:
+@contextmanager
+def opened(path: Path) -> Iterator[pq.ParquetFile]:
     try:
         with pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as table:
-            columns = Columns(table.schema_arrow.names, options)
-            columns.require(path)
-            batches = table.iter_batches(_BATCH_ROWS, columns=sorted(set().union(*columns.found.values())))
-            for number, record in enumerate((record for batch in batches for record in batch.to_pylist()), 1):
-                yield columns.row(record, f"row {number}", path)
+            yield table
     except (pa.ArrowException, OSError) as error:
         raise InputError(f"{path} is damaged, or not Parquet: {error} Copy or export it again.") from None
+
+
+def _rows(path: Path, options: ReadOptions) -> Iterator[Row | Dropped]:
+    with opened(path) as table:
+        columns = Columns(table.schema_arrow.names, options)
+        columns.require(path)
+        batches = table.iter_batches(_BATCH_ROWS, columns=sorted(set().union(*columns.found.values())))
+        for number, record in enumerate((record for batch in batches for record in batch.to_pylist()), 1):
+            yield columns.row(record, f"row {number}", path)
