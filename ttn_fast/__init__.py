@@ -21,11 +21,13 @@ if TYPE_CHECKING:
     from ttn_fast.pipeline import train_model as train_model
     from ttn_fast.retrieve.annotate import annotate as annotate
     from ttn_fast.retrieve.search import search as search
+    from ttn_fast.retrieve.searcher import Searcher as Searcher
     from ttn_fast.threads import set_threads as set_threads
 
 _MODULES = {
     "InputError": "errors",
     "KLIndex": "kernels.kl_topk",
+    "Searcher": "retrieve.searcher",
     "TrainingError": "errors",
     "annotate": "retrieve.annotate",
     "batches": "pipeline",

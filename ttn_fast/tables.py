@@ -1,11 +1,11 @@
-"""Parquet tables of text, written and read a batch at a time."""
+"""Parquet tables, written and read a batch at a time."""
 
 import bisect
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -17,10 +17,16 @@ _GROUP_ROWS, _GROUP_CHARACTERS = 8192, 2**24
 
 
 class TableWriter:
-    def __init__(self, path: Path, columns: Sequence[str]) -> None:
-        self._schema = pa.schema([(column, pa.string()) for column in columns])
+    """A column holds text, unless `numbers` names its type. What a row lacks is empty text or a null number."""
+
+    def __init__(
+        self, path: Path, columns: Sequence[str], numbers: Mapping[str, str] | None = None, group_rows: int = 0
+    ) -> None:
+        self._schema = pa.schema([(column, (numbers or {}).get(column, "string")) for column in columns])
+        self._texts = [column for column in columns if column not in (numbers or {})]
+        self._group_rows = group_rows or _GROUP_ROWS
         self._writer = pq.ParquetWriter(path, self._schema, compression="zstd", write_page_checksum=True)
-        self._rows: list[dict[str, str]] = []
+        self._rows: list[dict[str, Any]] = []
         self._characters = 0
 
     def __enter__(self) -> Self:
@@ -30,10 +36,11 @@ class TableWriter:
         self._flush()
         self._writer.close()
 
-    def add(self, row: Mapping[str, str]) -> None:
-        self._rows.append({column: storable(row.get(column, "")) for column in self._schema.names})
-        self._characters += sum(map(len, row.values()))
-        if len(self._rows) >= _GROUP_ROWS or self._characters >= _GROUP_CHARACTERS:
+    def add(self, row: Mapping[str, Any]) -> None:
+        texts = {column: storable(row.get(column, "")) for column in self._texts}
+        self._rows.append({**row, **texts})
+        self._characters += sum(map(len, texts.values()))
+        if len(self._rows) >= self._group_rows or self._characters >= _GROUP_CHARACTERS:
             self._flush()
 
     def _flush(self) -> None:
@@ -42,28 +49,40 @@ class TableWriter:
         self._rows, self._characters = [], 0
 
 
-@contextmanager
-def _opened(path: Path) -> Iterator[pq.ParquetFile]:
-    try:
-        with pq.ParquetFile(path, page_checksum_verification=True) as table:
-            yield table
-    except (pa.ArrowException, OSError) as error:
-        raise InputError(f"{path} is damaged: {error} Copy it again, or make it again with --overwrite.") from None
+class TableReader:
+    """An open table, for reading rows by their numbers. Threads must take turns."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        with _naming_damage(path):
+            self._table = pq.ParquetFile(path, page_checksum_verification=True)
+        sizes = (self._table.metadata.row_group(group).num_rows for group in range(self._table.num_row_groups))
+        self._starts = [0, *itertools.accumulate(sizes)]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def take(self, rows: Sequence[int]) -> list[dict[str, Any]]:
+        """Those rows, reading only the groups that hold them."""
+        found: dict[int, dict[str, Any]] = {}
+        with _naming_damage(self._path):
+            for group, run in itertools.groupby(sorted(rows), lambda row: bisect.bisect(self._starts, row) - 1):
+                content, wanted = self._table.read_row_group(group, use_threads=False), list(run)
+                first = wanted[0] - self._starts[group]
+                between = content.slice(first, wanted[-1] - wanted[0] + 1).to_pylist()
+                found |= {row: between[row - wanted[0]] for row in wanted}
+        return [found[row] for row in rows]
 
 
 def read_rows(path: Path, columns: Sequence[str]) -> Iterator[dict[str, str]]:
-    with _opened(path) as table:
+    with _naming_damage(path), pq.ParquetFile(path, page_checksum_verification=True) as table:
         for group in range(table.num_row_groups):
             yield from table.read_row_group(group, columns=list(columns)).to_pylist()
 
 
-def take_rows(path: Path, rows: Sequence[int]) -> list[dict[str, str]]:
-    """Those rows, reading only the groups that hold them."""
-    found: dict[int, dict[str, str]] = {}
-    with _opened(path) as table:
-        sizes = (table.metadata.row_group(group).num_rows for group in range(table.num_row_groups))
-        starts = [0, *itertools.accumulate(sizes)]
-        for group, wanted in itertools.groupby(sorted(rows), lambda row: bisect.bisect(starts, row) - 1):
-            content = table.read_row_group(group)
-            found |= {row: content.slice(row - starts[group], 1).to_pylist()[0] for row in wanted}
-    return [found[row] for row in rows]
+@contextmanager
+def _naming_damage(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (pa.ArrowException, OSError) as error:
+        raise InputError(f"{path} is damaged: {error} Copy it again, or make it again with --overwrite.") from None

@@ -9,7 +9,6 @@ from scipy.special import rel_entr
 from tiny import TINY, read_jsonl
 
 import ttn_fast
-from ttn_fast import tables
 from ttn_fast.embed import index
 
 
@@ -35,7 +34,10 @@ def test_words_find_their_pictures(work, query, subject):
 def test_each_direction_ranks_by_its_own_kl(work, source):
     model, records = ttn_fast.load(work / "model"), read_jsonl(source)
     names, titles, texts = ([record[key] for record in records] for key in ("image", "title", "text"))
-    images, articles = np.load(work / "index/images-00000.npy").astype(float), model.embed_texts(texts).astype(float)
+    images, articles = (
+        np.load(work / "index/images-prob-00000.npy").astype(float),
+        model.embed_texts(texts).astype(float),
+    )
     photo = source.parent / names[7]
     text, image = model.embed_texts("snow and pines").astype(float), model.embed_images(photo).astype(float)
     assert_ranked(found(work / "index", text="snow and pines"), names, rel_entr(text, images).sum(1))
@@ -48,7 +50,7 @@ def test_each_direction_ranks_by_its_own_kl(work, source):
 
 def test_other_layers_rank_by_cosine_across_shards(work, source, tmp_path, monkeypatch):
     monkeypatch.setattr(index, "SHARD_BYTES", 1)
-    monkeypatch.setattr(tables, "_GROUP_ROWS", 7)
+    monkeypatch.setattr(index, "_GROUP_ROWS", 7)
     ttn_fast.build_index(
         work / "model", source.parent / "images", tmp_path, layer="pool5", batch_size=9, precision="fp32"
     )

@@ -13,6 +13,7 @@ from ttn_fast.cli import shared
 @click.option("--image", metavar="FILE", help="A picture to search for.")
 @click.option("-k", default=10, help="Number of results.")
 @click.option("--find", type=click.Choice(["images", "articles"]), default="images", help="What to return.")
+@click.option("--layer", help="Which of the index's layers a picture is compared in. By default, its first.")
 @shared.device
 @shared.usual
 def command(as_json: bool, **arguments: Any) -> None:

@@ -80,17 +80,22 @@ def pack_picture(source: Path | bytes, settings: IngestSettings = _NO_FILTERS, o
 
 
 def open_picture(
-    source: Path | bytes, settings: IngestSettings = _NO_FILTERS, original: Original = _ITSELF
+    source: Path | bytes, settings: IngestSettings = _NO_FILTERS, original: Original = _ITSELF, longest: int = 0
 ) -> Image.Image:
-    """Raises `Unusable` for a picture that is missing, damaged, or filtered out by `settings`."""
+    """Raises `Unusable` for a picture that is missing, damaged, or filtered out by `settings`.
+
+    With `longest` it is not squashed, but keeps its shape within that many pixels a side.
+    """
     try:
         if isinstance(source, Path) and not stat.S_ISREG(source.stat().st_mode):
             raise Unusable("missing_image", f"{source} is not a file")
         with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source, formats=_FORMATS) as image:
             _check(image, settings, original)
-            image.draft(None, (SIDE, SIDE))
+            scale = min(longest / max(image.size), 1)
+            width, height = (max(round(side * scale), 1) if longest else SIDE for side in image.size)
+            image.draft(None, (width, height))
             image.load()
-            return _as_shown(image)
+            return _as_shown(image, (width, height))
     except Unusable:
         raise
     except (FileNotFoundError, NotADirectoryError):
@@ -113,7 +118,7 @@ def _check(image: Image.Image, settings: IngestSettings, original: Original) -> 
         raise Unusable("image_too_small", f"{width}×{height} is under ingest.min_side, {settings.min_side}")
 
 
-def _as_shown(image: Image.Image) -> Image.Image:
+def _as_shown(image: Image.Image, size: tuple[int, int]) -> Image.Image:
     turn, profile = _turn(image), image.info.get("icc_profile")
     if image.mode.startswith("I") or image.mode == "F":
         image = _to_eight_bits(image)
@@ -123,7 +128,7 @@ def _as_shown(image: Image.Image) -> Image.Image:
     elif image.mode not in ("L", "RGB", "CMYK"):
         image = image.convert("L" if grey else "RGB")
 
-    image = image.resize((SIDE, SIDE), Image.Resampling.BICUBIC, reducing_gap=3)
+    image = image.resize(size, Image.Resampling.BICUBIC, reducing_gap=3)
     if image.mode in ("LA", "RGBA"):
         page = Image.new(image.mode[:-1], image.size, "white")
         page.paste(image, mask=image)

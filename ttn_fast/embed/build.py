@@ -10,7 +10,7 @@ import numpy as np
 
 from ttn_fast.artefact import Artefact
 from ttn_fast.corpus.pictures import Unusable
-from ttn_fast.corpus.store import IMAGE_COLUMNS, Corpus
+from ttn_fast.corpus.store import Corpus
 from ttn_fast.devices import choose_device, tune_process
 from ttn_fast.embed.encoder import BATCH_SIZE, Encoder
 from ttn_fast.embed.index import SKIP_LOG, CollectionWriter
@@ -62,7 +62,7 @@ def build_index(
             _embed_articles(TextModel.load(trained.path), sources.corpora, output.staging) if sources.corpora else 0
         )
 
-        summary = {"rows": images.rows, "dimensions": images.dimensions, "layer": layer, "articles": articles}
+        summary = {"rows": images.rows, "dimensions": images.dimensions[layer], "layer": layer, "articles": articles}
         summary |= {"skipped": pictures - images.rows, "other_files": other_files}
         return output.publish(plan, summary).summary
 
@@ -80,7 +80,7 @@ def _embed_images(
     encoder: Encoder, sources: Inputs, layer: str, batch_size: int, folder: Path, progress: Progress
 ) -> tuple[CollectionWriter, str]:
     first_skipped = ""
-    with CollectionWriter(folder, "images", IMAGE_COLUMNS) as images, (folder / SKIP_LOG).open("w") as log:
+    with CollectionWriter(folder, "images", [layer]) as images, (folder / SKIP_LOG).open("w") as log:
 
         def skip(entry: Entry, why: Unusable) -> None:
             nonlocal first_skipped
@@ -88,8 +88,8 @@ def _embed_images(
             print(json.dumps({"name": entry.row["name"], "reason": why.reason, "detail": why.detail}), file=log)
             progress.advance()
 
-        for entries, vectors in encoder.encode(sources.entries(), layer, skip, batch_size):
-            images.add((entry.row for entry in entries), vectors)
+        for entries, vectors in encoder.encode(sources.entries(folder.parent), layer, skip, batch_size):
+            images.add((entry.row for entry in entries), {layer: vectors})
             progress.advance(len(entries))
     return images, first_skipped
 
@@ -97,10 +97,10 @@ def _embed_images(
 def _embed_articles(text_model: TextModel, corpora: list[Corpus], folder: Path) -> int:
     """An article with no known word has no topics to be found by, so it is left out."""
     total = sum(corpus.article_count for corpus in corpora)
-    with CollectionWriter(folder, "articles", ["name", "url"]) as articles, Progress("articles", total) as progress:
+    with CollectionWriter(folder, "articles", ["prob"]) as articles, Progress("articles", total) as progress:
         for corpus in corpora:
             for rows, topics, has_words in article_topics(text_model, corpus):
-                articles.add(itertools.compress(rows, has_words), topics[has_words])
+                articles.add(itertools.compress(rows, has_words), {"prob": topics[has_words]})
                 progress.advance(len(rows))
     if articles.rows < total:
         say(f"{total - articles.rows:,} articles have no known word, so only their images can be found.")

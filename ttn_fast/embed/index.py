@@ -1,61 +1,115 @@
 """The INDEX on disk. It has a collection of images and, if it was made from a corpus, one of articles.
 
-A collection is `<name>-00000.npy` shards of vectors, and `<name>.parquet` with a row for each vector.
+A collection is `<name>.parquet`, and for each layer `<name>-<layer>-00000.npy` shards with a vector for each row.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import bisect
+import itertools
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Self
+from typing import Any, BinaryIO, Self
 
 import numpy as np
 
-from ttn_fast.artefact import Artefact
-from ttn_fast.tables import TableWriter, take_rows
+from ttn_fast.corpus.store import IMAGE_COLUMNS
+from ttn_fast.errors import InputError
+from ttn_fast.tables import TableWriter
 
-SHARD_BYTES = 2**26
+SHARD_BYTES = 2**28
 SKIP_LOG = "skipped.jsonl"
+COLUMNS = {
+    "images": [*IMAGE_COLUMNS, "time", "corpus", "place", "length", "stamp"],
+    "articles": ["name", "url"],
+}
+
+_NUMBERS = {"time": "float64", "place": "int64", "length": "int64"}
+_GROUP_ROWS = 1024  # each hit of a search reads a whole group
 
 
-class Collection:
-    def __init__(self, index: Artefact, name: str) -> None:
-        self._table = index.path / f"{name}.parquet"
-        self._shards = sorted(index.path / file for file in index.files if file.startswith(f"{name}-"))
-
-    def __bool__(self) -> bool:
-        return bool(self._shards)
-
-    def shards(self) -> Iterator[np.ndarray]:
-        return (np.load(path, mmap_mode="r") for path in self._shards)
-
-    def rows(self, numbers: Sequence[int]) -> list[dict[str, str]]:
-        return take_rows(self._table, numbers)
+def file_stamp(path: Path) -> str:
+    """What tells cheaply that a file has changed. Empty while it cannot be read."""
+    try:
+        status = path.stat()
+    except (OSError, ValueError):
+        return ""
+    return f"{status.st_size} {status.st_mtime_ns}" if os.access(path, os.R_OK) else ""
 
 
-class CollectionWriter:
-    def __init__(self, folder: Path, name: str, columns: Sequence[str]) -> None:
-        self._folder, self._name = folder, name
-        self._table = TableWriter(folder / f"{name}.parquet", columns)
-        self._waiting: list[np.ndarray] = []
-        self._waiting_bytes = self._shards = self.rows = self.dimensions = 0
+class Vectors:
+    """One layer of a collection, mapped into memory."""
+
+    def __init__(self, files: Iterable[Path], name: str, layer: str) -> None:
+        self.shards = [_mapped(file) for file in sorted(files) if file.match(f"{name}-{layer}-[0-9]*.npy")]
+        self.starts = [0, *itertools.accumulate(map(len, self.shards))]
+
+    def __len__(self) -> int:
+        return self.starts[-1]
+
+    def __getitem__(self, row: int) -> np.ndarray:
+        shard = bisect.bisect(self.starts, row) - 1
+        return self.shards[shard][row - self.starts[shard]].astype(np.float32)
+
+
+def _mapped(file: Path) -> np.ndarray:
+    try:
+        return np.asarray(np.load(file, mmap_mode="r"))
+    except (ValueError, EOFError) as error:
+        raise InputError(f"{file} is damaged: {error}. Run `ttn embed` again, with --overwrite.") from None
+
+
+class CollectionWriter(ExitStack):
+    def __init__(self, folder: Path, name: str, layers: Sequence[str]) -> None:
+        super().__init__()
+        self._table = self.enter_context(TableWriter(folder / f"{name}.parquet", COLUMNS[name], _NUMBERS, _GROUP_ROWS))
+        self._shards = {layer: self.enter_context(_ShardWriter(folder / f"{name}-{layer}")) for layer in layers}
+        self.rows = 0
+        self.dimensions: dict[str, int] = {}
+
+    def add(self, rows: Iterable[Mapping[str, Any]], vectors: Mapping[str, np.ndarray]) -> None:
+        for row in rows:
+            self._table.add(row)
+            self.rows += 1
+        for layer, shards in self._shards.items():
+            shards.add(vectors[layer])
+            self.dimensions[layer] = vectors[layer].shape[1]
+
+
+class _ShardWriter:
+    """Vectors go straight to disk. A .npy header leaves room for its row count to grow, so it is written again last."""
+
+    def __init__(self, stem: Path) -> None:
+        self._paths = (Path(f"{stem}-{number:05}.npy") for number in itertools.count())
+        self._file: BinaryIO | None = None
+        self._rows = 0
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *failure: object) -> None:
-        self._flush()
-        self._table.__exit__(*failure)
+    def __exit__(self, *_: object) -> None:
+        self._close()
 
-    def add(self, rows: Iterable[Mapping[str, str]], vectors: np.ndarray) -> None:
-        for row in rows:
-            self._table.add(row)
-        self._waiting.append(vectors)
-        self._waiting_bytes += vectors.nbytes
-        self.rows, self.dimensions = self.rows + len(vectors), vectors.shape[1]
-        if self._waiting_bytes >= SHARD_BYTES:
-            self._flush()
+    def add(self, vectors: np.ndarray) -> None:
+        while len(vectors):
+            if self._file is None:
+                self._file, self._rows = next(self._paths).open("wb"), 0
+                self._type, self._width = vectors.dtype.str, vectors.shape[1]
+                self._write_header(self._file)
+            room = max(SHARD_BYTES // vectors[0].nbytes, 1) - self._rows
+            fitting, vectors = vectors[:room], vectors[room:]
+            self._file.write(fitting.tobytes())
+            self._rows += len(fitting)
+            if len(fitting) == room:
+                self._close()
 
-    def _flush(self) -> None:
-        if self._waiting_bytes:
-            np.save(self._folder / f"{self._name}-{self._shards:05}.npy", np.concatenate(self._waiting))
-            self._shards += 1
-        self._waiting, self._waiting_bytes = [], 0
+    def _write_header(self, file: BinaryIO) -> None:
+        file.seek(0)
+        header = {"descr": self._type, "fortran_order": False, "shape": (self._rows, self._width)}
+        np.lib.format.write_array_header_1_0(file, header)
+
+    def _close(self) -> None:
+        if file := self._file:
+            self._file = None
+            with file:
+                self._write_header(file)

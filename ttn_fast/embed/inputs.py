@@ -2,10 +2,11 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ttn_fast.artefact import MANIFEST, Artefact
 from ttn_fast.corpus.pictures import SUFFIXES, pack_picture
@@ -14,7 +15,7 @@ from ttn_fast.files import MARKER, existing, stamp, walk
 
 
 class Entry(NamedTuple):
-    row: dict[str, str]  # its name and other metadata
+    row: dict[str, Any]  # its name and other metadata
     jpeg: Callable[[], bytes]  # as a corpus stores it, so that a file and its ingested copy embed alike
 
 
@@ -39,10 +40,12 @@ class Inputs:
         ]
         self.corpora = [source for source in self._sources if isinstance(source, Corpus)]
 
-    def entries(self) -> Iterator[Entry]:
+    def entries(self, index: Path) -> Iterator[Entry]:
         for source in self._sources:
             if isinstance(source, Corpus):
-                yield from corpus_entries(source)
+                link = os.path.relpath(source.artefact.path.resolve(), index.resolve())
+                for place, (row, jpeg) in enumerate(corpus_entries(source)):
+                    yield Entry(row | {"corpus": link, "place": place, "stamp": source.artefact.fingerprint}, jpeg)
             else:
                 yield from (file_entry(file) for file, is_picture in _files(source) if is_picture)
 

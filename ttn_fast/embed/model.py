@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Iterable
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 import numpy as np
 
@@ -37,6 +37,10 @@ def new_encoder(
     return Encoder(load_network(model) if network is None else network, choose_device(device), precision, loader)
 
 
+def refuse_unusable(entry: Entry, why: Unusable) -> NoReturn:
+    raise InputError(f"{entry.row['name']}: {why}. Give a whole picture file.") from None
+
+
 class Model:
     def __init__(self, artefact: Artefact, device: str, precision: str) -> None:
         self._artefact, self._device, self._precision = artefact, device, precision
@@ -53,15 +57,12 @@ class Model:
         """float32 `[n, d]` from pool5, fc6, fc7 or prob. A picture that cannot be read raises, so rows never shift."""
         from ttn_fast.embed.inputs import file_entry
 
-        def refuse(entry: Entry, why: Unusable) -> None:
-            raise InputError(f"{entry.row['name']}: {why}. Give a whole picture file.")
-
         check_layer(layer)
         if "network" in vars(self):  # handed out, so perhaps fine-tuned since
             encoder = new_encoder(self._artefact, self._device, self._precision, copy.deepcopy(self.network))
         else:
             encoder = self._encoder
-        batches = [vectors for _, vectors in encoder.encode(map(file_entry, as_paths(paths)), layer, refuse)]
+        batches = [vectors for _, vectors in encoder.encode(map(file_entry, as_paths(paths)), layer, refuse_unusable)]
         return np.concatenate(batches) if batches else np.empty((0, encoder.dimensions(layer)), np.float32)
 
     def embed_texts(self, texts: str | Iterable[str]) -> np.ndarray:

@@ -3,7 +3,7 @@
 The network computes in the type of its weights. Mixed precision lowers those; biases, norms and fc8 stay in float32.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Self
 
 import torch
@@ -51,10 +51,19 @@ class CaffeNet(nn.Module):
 
     def features(self, images: Tensor, layer: str) -> Tensor:
         """`[n, d]` float32 activations, after ReLU. `prob` is the sigmoids: summing to 1 for KL, else in ±1."""
-        values = next(values for name, values in self._layers(images) if name == check_layer(layer)).flatten(1).float()
-        if layer != "prob":
-            return values
-        return F.logsigmoid(values).softmax(1) if self.measure == "kl" else (values / 2).tanh()
+        return self.features_of(images, [layer])[layer]
+
+    def features_of(self, images: Tensor, layers: Sequence[str]) -> dict[str, Tensor]:
+        """`features` of several layers from one pass, which stops at the last of them."""
+        wanted, found = set(map(check_layer, layers)), {}
+        for name, values in self._layers(images):
+            if name in wanted:
+                found[name] = values.flatten(1).float()
+            if len(found) == len(wanted):
+                break
+        if (logits := found.get("prob")) is not None:
+            found["prob"] = F.logsigmoid(logits).softmax(1) if self.measure == "kl" else (logits / 2).tanh()
+        return found
 
     def compute_in(self, dtype: torch.dtype) -> Self:
         for name, parameter in self.named_parameters():

@@ -1,0 +1,154 @@
+"""An INDEX, opened once for many queries. A text query on the CPU imports neither torch nor gensim."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from functools import cached_property, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ttn_fast.artefact import Artefact
+from ttn_fast.embed.index import Vectors
+from ttn_fast.embed.model import new_encoder
+from ttn_fast.errors import InputError
+from ttn_fast.files import PathLike
+from ttn_fast.retrieve.nearest import Nearest
+from ttn_fast.tables import TableReader
+from ttn_fast.topics.text_model import TextModel, measure
+
+if TYPE_CHECKING:
+    import torch
+
+    from ttn_fast.embed.encoder import Encoder
+
+Answer = dict[str, Any]
+
+
+class Searcher:
+    """Threads may share it. It keeps the index's files open, so it goes on answering while `ttn embed` replaces them.
+
+    An answer holds the `measure`, the `results` and, unless a layer other than `prob` was searched, the query's
+    `topics` as a list of weights. A result is a row as `rows` gives it, with its `distance`.
+    A `device` that names a GPU searches by KL there. Without `keep`, nothing stays prepared for the next query.
+    """
+
+    def __init__(self, index: PathLike, *, device: str = "auto", keep: bool = True) -> None:
+        self.index = Artefact.open(index, "index")
+        self.model = self.index.input("model")
+        self.layers: list[str] = self.index.settings["layer"].split(",")
+        self._device, self._lock = device, threading.RLock()
+        files, gpu = [self.index.path / name for name in self.index.files], _named_gpu(device)
+        layers = {"images": self.layers} | ({"articles": ["prob"]} if self.index.summary["articles"] else {})
+        self._tables = {name: TableReader(self.index.path / f"{name}.parquet") for name in layers}
+        self._nearest = {
+            (name, layer): Nearest(Vectors(files, name, layer), self._measure(layer), gpu, keep)
+            for name in layers
+            for layer in layers[name]
+        }
+
+    @cached_property
+    def text_model(self) -> TextModel:
+        return TextModel.load(self.model.path)
+
+    def count(self, find: str = "images") -> int:
+        return len(self._tables[find]) if find in self._tables else 0
+
+    def rows(self, numbers: Sequence[int], find: str = "images") -> list[dict[str, Any]]:
+        """Each one's `row` number, and its columns that are not empty."""
+        for number in numbers:
+            if not 0 <= number < self.count(find):
+                raise InputError(f"{self.index.path} has no row {number}: it holds {self.count(find):,} {find}.")
+        with self._lock:
+            rows = self._tables[find].take(numbers) if numbers else []
+        return [
+            {"row": number} | {key: value for key, value in row.items() if value not in ("", None) or key == "name"}
+            for number, row in zip(numbers, rows, strict=True)
+        ]
+
+    def vectors(self, layer: str = "prob", find: str = "images") -> Vectors:
+        return self._nearest[find, self._layer(find, layer)].vectors
+
+    def by_text(self, text: str, *, k: int = 10, find: str = "images") -> Answer:
+        """The answer also lists the words that were `ignored` as unknown."""
+        with self._lock:
+            query, ignored = self.text_model.embed_queries([text])[0], self.text_model.ignored(text)
+        return self._answer(query, k, find, self._layer(find, "prob")) | {"ignored": ignored}
+
+    def by_picture(
+        self, picture: PathLike | bytes, *, k: int = 10, find: str = "images", layer: str | None = None
+    ) -> Answer:
+        """By a file or its bytes. Images are compared in `layer`: by default the index's first."""
+        from ttn_fast.corpus.pictures import Unusable, pack_picture
+        from ttn_fast.embed.inputs import Entry
+        from ttn_fast.embed.model import refuse_unusable
+
+        layer = self._layer(find, layer)
+        source, name = (picture, "The picture") if isinstance(picture, bytes) else (Path(picture), str(picture))
+        try:
+            jpeg = pack_picture(source)
+        except Unusable as why:
+            refuse_unusable(Entry({"name": name}, bytes), why)
+        with self._lock:
+            ((_, vectors),) = self._encoder.encode([Entry({}, partial(bytes, jpeg))], layer, refuse_unusable)
+        return self._answer(vectors[0], k, find, layer, reverse=find == "articles")
+
+    def by_row(
+        self, row: int, *, of: str = "images", k: int = 10, find: str = "images", layer: str | None = None
+    ) -> Answer:
+        """More like one of the index's own images or articles, which is itself left out."""
+        layer = self._layer(find, self._layer(of, layer) if of == "articles" else layer)
+        vectors = self.vectors(layer, of)
+        self.rows([row], of)
+        reverse = (of, find) == ("images", "articles")
+        return self._answer(vectors[row], k, find, layer, reverse, without=row if of == find else None)
+
+    def _answer(
+        self, query: np.ndarray, k: int, find: str, layer: str, reverse: bool = False, without: int | None = None
+    ) -> Answer:
+        """Between a text and an image it is always KL(text ‖ image), whichever is the query."""
+        if k < 1:
+            raise InputError(f"-k must be 1 or more, not {k}.")
+        with self._lock:  # one search takes every core
+            distances, rows = self._nearest[find, layer].search(query, k + (without is not None), reverse)
+        hits = zip(self.rows(rows, find), distances, strict=True)
+        results = [{"name": row["name"], "distance": far} | row for row, far in hits if row["row"] != without]
+        topics = {"topics": query.tolist()} if layer == "prob" else {}
+        return {"measure": self._measure(layer), "results": results[:k]} | topics
+
+    def _layer(self, find: str, layer: str | None) -> str:
+        if find not in ("images", "articles"):
+            raise InputError(f"--find must be images or articles, not {find!r}.")
+        if find not in self._tables:
+            raise InputError(
+                f"{self.index.path} holds no articles. Embed a corpus, as `ttn ingest` writes it, to find articles."
+            )
+        held = self.layers if find == "images" else ["prob"]
+        if layer and layer not in held:
+            need = ", which texts and articles need" if layer == "prob" else ""
+            way_out = f"Embed with --layer {layer}." if find == "images" else "Leave out --layer."
+            raise InputError(f"{self.index.path} holds its {find} as {', '.join(held)}, not {layer}{need}. {way_out}")
+        return layer or held[0]
+
+    def _measure(self, layer: str) -> str:
+        return self._topic_measure if layer == "prob" else "cosine"
+
+    @cached_property
+    def _topic_measure(self) -> str:
+        return measure(self.model.path)
+
+    @cached_property
+    def _encoder(self) -> Encoder:
+        # A GPU decoder takes longer to start than one picture takes on the CPU.
+        return new_encoder(self.model, self._device, self.index.settings["precision"], loader="cpu")
+
+
+def _named_gpu(name: str) -> torch.device | None:
+    """`auto` searches on the CPU: one query takes less time there than torch takes to load."""
+    if name in ("auto", "cpu"):
+        return None
+    from ttn_fast.devices import choose_device
+
+    return device if (device := choose_device(name)).type == "cuda" else None
