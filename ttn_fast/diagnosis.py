@@ -8,6 +8,7 @@ from importlib import metadata
 from typing import Any
 
 from ttn_fast.errors import InputError
+from ttn_fast.extras import is_installed
 
 _PACKAGES = [
     "ttn-fast",
@@ -28,14 +29,15 @@ def doctor(*, device: str = "auto") -> dict[str, Any]:
     """Run each stage's code on a few numbers. A check that fails doesn't stop the others."""
     checks: dict[str, Callable[[], str]] = {
         "device": partial(_device, device),
-        "pictures": _pictures,
+        "pictures": partial(_pictures, device),
         "topics": _topics,
         "training": partial(_training, device),
-        "search": _search,
+        "search": partial(_search, device),
     }
     results = {name: _attempt(check) for name, check in checks.items()}
     versions = {"python": platform.python_version()} | {name: _version(name) for name in _PACKAGES}
-    return {"ok": all(result["ok"] for result in results.values()), "versions": versions, "checks": results}
+    ok = all(result["ok"] for result in results.values())
+    return {"ok": ok, "versions": versions, "checks": results, "missing": _missing_for_gpu()}
 
 
 def _version(package: str) -> str | None:
@@ -43,6 +45,22 @@ def _version(package: str) -> str | None:
         return metadata.version(package)
     except metadata.PackageNotFoundError:
         return None
+
+
+def _missing_for_gpu() -> dict[str, str]:
+    """The optional libraries that are not there, each with what it is for and how to get it."""
+    from ttn_fast.devices import install_command
+    from ttn_fast.kernels.cuda import why_unavailable
+    from ttn_fast.train.optimisers import HOW_TO_BUILD_APEX
+
+    missing = {}
+    if not is_installed("nvidia.dali"):
+        missing["DALI"] = f"decodes fastest on a GPU: {install_command()}"
+    if why_unavailable():
+        missing["CuPy 14"] = f"launches the CUDA kernels: {install_command()}"
+    if not is_installed("amp_C"):
+        missing["apex"] = f"only for train.optimizer=apex: {HOW_TO_BUILD_APEX}"
+    return missing
 
 
 def _attempt(check: Callable[[], str]) -> dict[str, Any]:
@@ -58,22 +76,26 @@ def _attempt(check: Callable[[], str]) -> dict[str, Any]:
 
 def _device(name: str) -> str:
     from ttn_fast.devices import choose_device, choose_precision, describe_device
+    from ttn_fast.kernels.tensors import describe_operators
 
     device = choose_device(name)
     precision, why = choose_precision("auto", device)
-    operators = "Numba kernels" if device.type == "cpu" else "PyTorch reference operators"
-    return f"{device} ({describe_device(device)}), {precision} ({why}), {operators}, cpu loader"
+    return f"{device} ({describe_device(device)}), {precision} ({why}), operators: {describe_operators(device)}"
 
 
-def _pictures() -> str:
+def _pictures(name: str) -> str:
     import numpy as np
     from PIL import Image
 
-    from ttn_fast.corpus.pictures import decode_packed, pack_picture
+    from ttn_fast.corpus.pictures import pack_picture
+    from ttn_fast.devices import choose_device
+    from ttn_fast.feed.decoders import choose_decoder
 
     Image.new("RGB", (300, 200), (200, 90, 30)).save(png := io.BytesIO(), "PNG")
-    np.testing.assert_allclose(decode_packed(pack_picture(png.getvalue()), 128).mean((0, 1)), (200, 90, 30), atol=3)
-    return "a picture packs and decodes"
+    decoder, loader, why = choose_decoder("auto", choose_device(name))
+    (pixels,) = decoder.decode([[pack_picture(png.getvalue())]])
+    np.testing.assert_allclose(pixels.cpu().numpy().mean((0, 1, 2)), (200, 90, 30), atol=3)
+    return f"a picture packs, and the {loader} loader ({why}) decodes it"
 
 
 def _topics() -> str:
@@ -97,6 +119,7 @@ def _training(name: str) -> str:
     from ttn_fast.devices import DTYPES, choose_device, choose_precision
     from ttn_fast.model.settings import ModelSettings
     from ttn_fast.model.start import new_network
+    from ttn_fast.train.graph import WARM_UP
     from ttn_fast.train.learner import Learner
     from ttn_fast.train.settings import TrainSettings
 
@@ -106,18 +129,21 @@ def _training(name: str) -> str:
     learner = Learner(
         new_network(model, targets.mean(0), 0), TrainSettings(), device, DTYPES[choose_precision("auto", device)[0]]
     )
-    first, *_, last = (learner.step(images, targets, rate=0.01).item() for _ in range(10))
+    first, *_, last = (learner.step(images, targets, rate=0.01).item() for _ in range(WARM_UP + 4))
     if not last < 0.8 * first:
         raise ArithmeticError(f"the loss went from {first:.2f} to {last:.2f}")
     return f"a tiny CaffeNet's loss falls from {first:.2f} to {last:.2f}"
 
 
-def _search() -> str:
+def _search(name: str) -> str:
     import numpy as np
+    import torch
 
+    from ttn_fast.devices import choose_device
     from ttn_fast.kernels.kl_topk import kl_topk
 
     rows = np.random.default_rng(0).dirichlet(np.ones(8), 100)
     expected = (rows[0] * np.log(rows[0] / rows)).sum(axis=1).argsort()[:5]
-    np.testing.assert_equal(kl_topk(rows[:1], rows, 5)[1][0], expected)
+    _, found = kl_topk(torch.from_numpy(rows[:1]).to(choose_device(name)), rows, 5)
+    np.testing.assert_equal(found[0].tolist(), expected)
     return "KL top-k agrees with NumPy"

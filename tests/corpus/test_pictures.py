@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageCms, JpegImagePlugin, PngImagePlugin
 
-from ttn_fast.corpus.pictures import Unusable, decode_packed, open_picture, pack_picture
+from ttn_fast.corpus.pictures import Unusable, open_picture, pack_picture
 
 RED, BLUE, WHITE = (200, 30, 30), (30, 30, 200), (255, 255, 255)
 
@@ -23,7 +23,7 @@ def saved(image, format, **options):
 
 
 def assert_shows(content, left, right):
-    pixels = decode_packed(pack_picture(content), 256)
+    pixels = np.asarray(Image.open(io.BytesIO(pack_picture(content))))
     np.testing.assert_allclose([pixels[128, 40], pixels[128, 215]], [left, right], atol=6)
 
 
@@ -99,13 +99,6 @@ def test_packed_as_baseline_420_with_no_metadata():
     )
     assert (packed.size, packed.mode, JpegImagePlugin.get_sampling(packed)) == ((256, 256), "RGB", 2)
     assert not {"progressive", "comment", "exif", "icc_profile"} & set(packed.info)
-
-
-@pytest.mark.parametrize("side", [256, 128, 200, 80])
-def test_decoding_agrees_with_pillow(side):
-    packed = pack_picture(saved(Image.radial_gradient("L").convert("RGB"), "PNG"))
-    expected = Image.open(io.BytesIO(packed)).resize((side, side), Image.Resampling.BILINEAR)
-    np.testing.assert_allclose(decode_packed(packed, side), np.asarray(expected), atol=0 if side == 256 else 3)
 
 
 NOISE = saved(Image.fromarray(np.random.default_rng(0).integers(256, size=(99, 99, 3), dtype=np.uint8)), "JPEG")

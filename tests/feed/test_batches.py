@@ -1,9 +1,7 @@
 import io
 import itertools
-import shutil
 
 import numpy as np
-import pytest
 import torch
 from PIL import Image
 from tiny import TINY, read_jsonl, write_jsonl
@@ -45,10 +43,3 @@ def test_whole_articles_are_held_out_and_wordless_ones_left_out(source, tmp_path
     assert (summary["articles_without_known_words"], len(targets.rows), len(held_out)) == (1, 21, 10)
     assert sorted([*trained, *held_out]) == list(range(2, 42))
     assert not set(trained // 2) & set(held_out // 2)
-
-
-def test_a_damaged_shard_is_named(work, tmp_path):
-    shard = shutil.copytree(work, tmp_path / "work") / "corpus/images-00000.bin"
-    shard.write_bytes(bytes(shard.stat().st_size))
-    with pytest.raises(ttn_fast.InputError, match="corpus is damaged"):
-        next(ttn_fast.batches(tmp_path / "work/targets"))

@@ -1,13 +1,16 @@
 import copy
+import sys
 
 import pytest
 import torch
 from tiny import TINY
 
+import ttn_fast
 from ttn_fast.model.start import new_network
 from ttn_fast.recipes import PAPER, SMALL
+from ttn_fast.train import optimisers
 from ttn_fast.train.learner import Learner
-from ttn_fast.train.optimisers import CaffeSgd, Muon
+from ttn_fast.train.optimisers import ApexSgd, CaffeSgd, Muon
 
 RECIPE = SMALL.changed(TINY)
 
@@ -49,10 +52,29 @@ def test_muon_against_its_definition_on_singular_values():
         torch.testing.assert_close(ours.get_parameter(name), expected.float(), atol=1e-6, rtol=0)
 
 
-def test_an_fp16_overflow_skips_the_step_and_halves_the_scale():
-    learner = Learner(network(), RECIPE.train, torch.device("cpu"), torch.float16)
+def test_an_fp16_overflow_counts_as_no_gradient_and_halves_the_scale():
+    settings = RECIPE.changed({"train.weight_decay": 0}).train
+    learner = Learner(network(), settings, torch.device("cpu"), torch.float16)
     learner.state()["loss_scale"].fill_(2.0**40)
     before = learner.weights()["fc6.weight"].clone()
     assert learner.step(torch.randn(2, 3, 67, 67), torch.eye(6)[:2], rate=0.1).isfinite()
     assert torch.equal(learner.weights()["fc6.weight"], before)
     assert learner.state()["loss_scale"] == 2.0**39
+
+
+def test_apex_learns_as_caffe_does_across_a_drop(monkeypatch):
+    """torch's SGD stands in: FusedSGD documents the same rule, and keeps its velocity under the same name."""
+    monkeypatch.setattr(optimisers, "fused_sgd", lambda device: torch.optim.SGD)
+    pair = [kind(network(), PAPER.train, torch.bfloat16) for kind in (CaffeSgd, ApexSgd)]
+    for rate in (0.1, 0.1, 0.01, 0.01):
+        gradients = {name: torch.randn_like(weight) for name, weight in pair[0].weights.items()}
+        for optimiser in pair:
+            optimiser.update(gradients, torch.tensor(rate))
+    torch.testing.assert_close(pair[1].weights, pair[0].weights)
+    torch.testing.assert_close(pair[1].copies, pair[0].copies)
+
+
+def test_a_missing_apex_says_how_to_build_it(monkeypatch):
+    monkeypatch.setitem(sys.modules, "amp_C", None)
+    with pytest.raises(ttn_fast.InputError, match=r"PyPI's `apex` is another project.*github.com/NVIDIA/apex"):
+        ApexSgd(network(), PAPER.train, torch.float32)

@@ -142,7 +142,6 @@ def test_a_nan_loss_names_its_step_and_keeps_the_checkpoint(train, before_step, 
 
 @RECIPES
 def test_fp16_follows_fp32_on_the_reference_operators(train, tmp_path, recipe):
-    """These are also the operators that a GPU runs."""
     for precision in ("fp16", "fp32"):
         train(precision, recipe, precision=precision, steps=4, batch_size=4, learning_rate=0.005)
     half, full = ([line["loss"] for line in read_jsonl(tmp_path / name / "metrics.jsonl")] for name in ("fp16", "fp32"))

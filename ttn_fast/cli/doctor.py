@@ -23,3 +23,6 @@ def lines(result: dict[str, Any]) -> Iterator[str]:
     yield ""
     for name, check in result["checks"].items():
         yield f"{name:<13}{'ok' if check['ok'] else 'FAILED':<8}{check['detail']}"
+    if result["missing"]:
+        yield "\nNot installed, and of use only with a GPU:"
+        yield from (f"{name:<13}{advice}" for name, advice in result["missing"].items())

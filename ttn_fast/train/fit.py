@@ -73,9 +73,8 @@ def fit_model(
         wordless = len(targets.corpus) - len(images) - len(held_out)
         say(f"Device: {device} ({describe_device(device)}). Precision: {precision} ({why}). Loader: {loader_name}.")
         if device.type == "cuda":
-            say(
-                f"Operators: {describe_operators(device)}. CUDA graph: {f'off ({why})' if (why := learner.why_eager) else 'on'}."
-            )
+            graph = f"off ({learner.why_eager})" if learner.why_eager else "on"
+            say(f"Operators: {describe_operators(device)}. CUDA graph: {graph}.")
         say(
             f"{f'Resuming at step {done:,} of' if done else 'Training for'} {steps:,} steps of {train.batch_size}, on "
             f"{len(images):,} images. Held out: {len(held_out):,}. "

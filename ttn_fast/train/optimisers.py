@@ -14,6 +14,10 @@ from ttn_fast.kernels.sgd_update import sgd_update
 from ttn_fast.model.caffenet import CaffeNet
 from ttn_fast.train.settings import TrainSettings
 
+HOW_TO_BUILD_APEX = (
+    "`APEX_CPP_EXT=1 APEX_CUDA_EXT=1 pip install --no-build-isolation .` in a clone of https://github.com/NVIDIA/apex"
+)
+
 
 class Optimiser(ABC):
     reads_rate = False  # as a Python number, which a captured graph would freeze
@@ -73,9 +77,8 @@ def fused_sgd(device: torch.device) -> type[torch.optim.Optimizer]:
         from apex.optimizers import FusedSGD
     except ImportError:
         raise InputError(
-            "train.optimizer=apex needs NVIDIA's apex with its CUDA extensions; PyPI's `apex` is another project. In a "
-            "clone of https://github.com/NVIDIA/apex, run `APEX_CPP_EXT=1 APEX_CUDA_EXT=1 pip install "
-            "--no-build-isolation .`, or use train.optimizer=sgd, which learns the same."
+            "train.optimizer=apex needs NVIDIA's apex with its CUDA extensions; PyPI's `apex` is another project. "
+            f"Run {HOW_TO_BUILD_APEX}, or use train.optimizer=sgd, which learns the same."
         ) from None
     if device.type != "cuda":
         raise InputError("train.optimizer=apex runs only on a GPU. Use --device cuda, or train.optimizer=sgd.")

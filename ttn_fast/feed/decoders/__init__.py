@@ -2,7 +2,6 @@
 
 from collections.abc import Generator, Iterable, Sequence
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Protocol
 
 import torch
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from ttn_fast.devices import install_command
 from ttn_fast.errors import InputError
+from ttn_fast.extras import is_installed
 
 NAMES = ("dali", "nvjpeg", "cpu")
 
@@ -37,11 +37,11 @@ def choose_decoder(name: str, device: torch.device) -> tuple[Decoder, str, str]:
 
 def missing(name: str, device: torch.device) -> str:
     """What that decoder lacks here, and how to get it. Empty if it can run."""
-    if name == "dali" and not (find_spec("nvidia") and find_spec("nvidia.dali")):
+    if name == "dali" and not is_installed("nvidia.dali"):
         return f"DALI is not installed. Install it with {install_command()}."
     if name == "nvjpeg" and device.type != "cuda":
         return "it decodes on a GPU. Use --device cuda, or feed.loader=cpu."
-    if name == "nvjpeg" and not find_spec("torchvision"):
+    if name == "nvjpeg" and not is_installed("torchvision"):
         return "torchvision is not installed. Install it with `pip install torchvision`."
     return ""
 
