@@ -81,11 +81,11 @@ def test_a_damaged_shard_is_named(work, tmp_path, nvjpeg_on_the_cpu, loader):
 
 @NEEDS_DALI
 def test_dali_trains_on_wikipedia(ttn, wikipedia, tmp_path):
-    flags = "--set=feed.loader=dali", "--set=train.steps=40", "--set=train.log_every=10", "--device=cpu"
+    flags = "--set=feed.loader=dali", "--set=train.steps=150", "--set=train.log_every=25", "--device=cpu"
     finished = ttn("train", wikipedia / "targets", "--out", tmp_path, *TINY_FLAGS, *flags)
     assert (finished.status, "Loader: dali (as asked)" in finished.err) == (0, True)
     first, *_, last = read_jsonl(tmp_path / "metrics.jsonl")
-    assert last["loss"] < first["loss"]
+    assert last["loss"] < first["loss"] - 0.05
 
 
 @pytest.mark.parametrize(
