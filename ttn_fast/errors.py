@@ -7,3 +7,10 @@ class InputError(ValueError):
 
 class TrainingError(RuntimeError):
     """Training could not go on. The last good checkpoint is still there. Exit status 1."""
+
+
+def diverged(what: str, step: int) -> TrainingError:
+    return TrainingError(
+        f"The {what} not finite at step {step}, so training stopped. Any earlier checkpoint is kept. "
+        "Train again with a lower train.learning_rate, and --overwrite."
+    )

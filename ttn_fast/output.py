@@ -123,7 +123,8 @@ def open_output(
     with _locked(path, wait=shared) as lock:
         before = _names(path)
         output = Output(path, kind, overwrite, _previous(path, kind, overwrite), lock if shared else None)
-        (path / MARKER).write_text(kind)
+        if _marked(path) != kind:
+            (path / MARKER).write_text(kind)
         shutil.rmtree(output.staging, ignore_errors=True)  # left by a run that was killed
         output.staging.mkdir()
         try:
@@ -168,11 +169,15 @@ def _previous(path: Path, kind: Kind, overwrite: bool) -> Artefact | None:
             problem = "" if previous.kind == kind else f"{path} holds the output of `{MADE_BY[previous.kind]}`."
         except InputError as error:
             problem = str(error)
-    elif names and not (MARKER in names and (path / MARKER).read_text() == kind):
+    elif names - {MARKER} and _marked(path) != kind:
         problem = f"{path} is not empty."
     if problem and not overwrite:
         raise InputError(f"{problem} {_WAY_OUT}")
     return previous
+
+
+def _marked(path: Path) -> str:
+    return (path / MARKER).read_text() if (path / MARKER).exists() else ""
 
 
 def _names(path: Path) -> set[str]:

@@ -3,9 +3,13 @@
 import re
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Self
 
 _SECONDS_BETWEEN_LINES = 15
+
+_is_muted = False
 
 
 def printable(text: str) -> str:
@@ -13,8 +17,20 @@ def printable(text: str) -> str:
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text)
 
 
-def say(message: str) -> None:
-    print(printable(message), file=sys.stderr, flush=True)
+def say(message: str, always: bool = False) -> None:
+    if always or not _is_muted:
+        print(printable(message), file=sys.stderr, flush=True)
+
+
+@contextmanager
+def muted() -> Iterator[None]:
+    """For a process whose leader speaks for it."""
+    global _is_muted
+    before, _is_muted = _is_muted, True
+    try:
+        yield
+    finally:
+        _is_muted = before
 
 
 def duration(seconds: float) -> str:
@@ -28,7 +44,7 @@ class Progress:
 
         self._label, self._total, self._done, self._done_at_start = label, total, done, done
         self._started = self._last_line = time.monotonic()
-        self._on_terminal = sys.stderr.isatty()
+        self._on_terminal = sys.stderr.isatty() and not _is_muted
         self._bar = progress.Progress(
             progress.TextColumn(label, markup=False),
             progress.BarColumn(bar_width=None),

@@ -25,15 +25,15 @@ class SampleStream:
     """Epochs follow one another without a gap, so every batch is full, however few the images."""
 
     def __init__(self, images: np.ndarray, batch_size: int, model: ModelSettings, seed: int) -> None:
-        self._images, self._batch_size, self._seed = images, batch_size, seed
+        self._images, self.batch_size, self.model, self.seed = images, batch_size, model, seed
         self._offsets = model.image_size - model.crop_size + 1
         self._epoch, self._order = -1, images
 
     def at(self, step: int) -> Samples:
-        positions = step * self._batch_size + np.arange(self._batch_size)
+        positions = step * self.batch_size + np.arange(self.batch_size)
         epochs, places = np.divmod(positions, len(self._images))
         ids = np.concatenate([self._shuffled(epoch)[places[epochs == epoch]] for epoch in np.unique(epochs)])
-        draws = _hash(self._seed, _CROP, positions[:, None], np.arange(3))
+        draws = _hash(self.seed, _CROP, positions[:, None], np.arange(3))
         return Samples(ids, (draws % np.array([self._offsets, self._offsets, 2], np.uint64)).astype(np.int64))
 
     def starting_at(self, step: int) -> Iterator[Samples]:
@@ -41,7 +41,7 @@ class SampleStream:
 
     def _shuffled(self, epoch: int) -> np.ndarray:
         if epoch != self._epoch:
-            self._epoch, self._order = epoch, self._images[np.argsort(_hash(self._seed, _ORDER, epoch, self._images))]
+            self._epoch, self._order = epoch, self._images[np.argsort(_hash(self.seed, _ORDER, epoch, self._images))]
         return self._order
 
 

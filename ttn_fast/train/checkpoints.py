@@ -1,50 +1,105 @@
-"""Checkpoints: one safetensors file each, which counts only once it has been renamed into place."""
+"""Checkpoints: one safetensors file each, which counts only once it has been renamed into place.
 
+The step pays for one copy of the state. A thread checks that copy and writes it.
+"""
+
+import zlib
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import Self
 
+import numpy as np
+import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from ttn_fast.errors import TrainingError
+from ttn_fast.errors import TrainingError, diverged
 from ttn_fast.files import atomic
 from ttn_fast.model.bundle import save_tensors
 from ttn_fast.progress import say
 
-_KEPT = 2
+_KEPT = 3
+_CHECKSUM = "crc32"
 
 
 class Checkpoints:
     def __init__(self, model_folder: Path, scratch: Path) -> None:
         self._folder, self._scratch = model_folder / "checkpoints", scratch
+        self._thread = ThreadPoolExecutor(1)
+        self._writing: Future[None] | None = None
+        self._copy: dict[str, Tensor] = {}
 
     def __len__(self) -> int:
         return len(self._paths())
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._thread.shutdown()
+
     def save(self, step: int, state: dict[str, Tensor]) -> None:
-        self._folder.mkdir(exist_ok=True)
-        path = self._folder / f"step-{step:09}.safetensors"
-        try:
-            with atomic(path, self._scratch) as temporary:
-                save_tensors(state, temporary)
-        except (OSError, SafetensorError) as error:
-            raise TrainingError(
-                f"Cannot write {path}: {error}. The same command resumes from the one before."
-            ) from None
-        self.keep_newest(_KEPT)
+        self.wait()
+        for name, tensor in state.items():
+            if name not in self._copy:
+                self._copy[name] = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
+            self._copy[name].copy_(tensor, non_blocking=True)
+        copied = torch.cuda.current_stream().record_event() if any(t.is_cuda for t in state.values()) else None
+        self._writing = self._thread.submit(self._write, step, copied)
+
+    def wait(self) -> None:
+        """Until the last one is on disk. Raises what went wrong with it."""
+        if self._writing:
+            self._writing.result()
+
+    def has_failed(self) -> bool:
+        return bool(self._writing and self._writing.done() and self._writing.exception())
 
     def newest(self) -> dict[str, Tensor] | None:
         for path in reversed(self._paths()):
             try:
-                return load_file(path)
+                state = load_file(path)
+                if state.pop(_CHECKSUM, None) == _checksum(state):
+                    return state
+                cause = "its checksum is wrong"
             except SafetensorError as error:
-                say(f"{path} is damaged ({error}), so it is set aside.")
-                path.rename(path.with_suffix(".damaged"))
+                cause = str(error)
+            say(f"{path} is damaged ({cause}), so it is set aside.")
+            path.replace(path.with_suffix(".damaged"))
         return None
 
     def keep_newest(self, count: int) -> None:
         for path in self._paths()[::-1][count:]:
             path.unlink()
 
+    def _write(self, step: int, copied: torch.cuda.Event | None) -> None:
+        if copied:
+            copied.synchronize()
+        if not all(map(_is_finite, self._copy.values())):
+            raise diverged("weights are", step)
+        path = self._folder / f"step-{step:09}.safetensors"
+        try:
+            self._folder.mkdir(exist_ok=True)
+            with atomic(path, self._scratch) as temporary:
+                save_tensors(self._copy | {_CHECKSUM: torch.tensor(_checksum(self._copy))}, temporary)
+        except (OSError, SafetensorError) as error:
+            raise TrainingError(
+                f"Cannot write {path}: {error}. The same command resumes from the checkpoint before."
+            ) from None
+        self.keep_newest(_KEPT)
+
     def _paths(self) -> list[Path]:
         return sorted(self._folder.glob(f"step-{'[0-9]' * 9}.safetensors"))
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    """In NumPy, which stays on this thread. Torch would start a second pool, to fight the step's for the cores."""
+    return bool(np.isfinite(tensor.numpy()).all())
+
+
+def _checksum(state: dict[str, Tensor]) -> int:
+    checksum = 0
+    for name in sorted(state):
+        checksum = zlib.crc32(state[name].numpy().data, zlib.crc32(name.encode(), checksum))
+    return checksum

@@ -1,102 +1,83 @@
 """`ttn train`: set a run up or resume it, and publish its MODEL."""
 
 import shutil
+from contextlib import ExitStack
+from typing import Any
 
 import torch
 
 from ttn_fast.artefact import Artefact
-from ttn_fast.devices import DTYPES, choose_precision, describe_device, naming_what_to_lower, tune_process
-from ttn_fast.feed.loaders import choose_loader
-from ttn_fast.feed.samples import SampleStream, split
-from ttn_fast.feed.settings import FeedSettings
+from ttn_fast.devices import naming_what_to_lower
 from ttn_fast.files import PathLike
-from ttn_fast.kernels.tensors import describe_operators
 from ttn_fast.model.bundle import WEIGHTS, save_tensors
-from ttn_fast.model.settings import ModelSettings
-from ttn_fast.model.start import new_network
-from ttn_fast.output import Plan, open_output
+from ttn_fast.output import Output, Plan, open_output
 from ttn_fast.progress import say
 from ttn_fast.topics import text_model
 from ttn_fast.topics.targets import Targets
 from ttn_fast.train import resume
 from ttn_fast.train.checkpoints import Checkpoints
-from ttn_fast.train.learner import Learner
 from ttn_fast.train.loop import Loop
 from ttn_fast.train.metrics import Metrics
-from ttn_fast.train.settings import TrainSettings
-
-_ROWS_FOR_MEAN = 100_000
+from ttn_fast.train.setup import Setup, Training
+from ttn_fast.train.team import Team, joined
 
 
 @naming_what_to_lower("Lower train.batch_size, or set feed.loader=dali or train.cuda_graph=false")
-def fit_model(
-    targets: Targets,
-    out: PathLike,
-    recipe: str,
-    model: ModelSettings,
-    feed: FeedSettings,
-    train: TrainSettings,
-    device: torch.device,
-    seed: int,
-    overwrite: bool,
-) -> Artefact:
-    images, held_out = split(targets, feed.held_out, seed)
-    steps, source = train.total_steps(len(images)), targets.artefact
-    settings = model.by_name() | feed.by_name() | train.by_name() | {"train.steps": steps, "seed": seed}
-    plan = Plan(
-        {name: settings[name] for name in settings if name not in resume.FREE_TO_CHANGE},
-        {"targets": source.fingerprint},
-        {"targets": source.path},
-    )
+def fit_model(training: Training, out: PathLike, overwrite: bool) -> dict[str, Any]:
+    """The MODEL's summary, on every process."""
+    with joined(training.device, training.train.patience) as team, ExitStack() as files:
+        folder = _Folder(training, files)
+        if finished := team.from_leader(lambda: folder.claim(out, overwrite)):
+            return finished
+        setup = Setup(training, team)  # whatever may be refused is set up before anything is written
+        team.from_leader(lambda: folder.begin(setup))
+        setup.learner.follow_leader()
+        done = int(setup.learner.network.step)
+        say(setup.describe(done))
+        Loop(setup.learner, setup.task, training.train, folder.checkpoints, folder.metrics, team).run(done, training.steps)
+        return team.from_leader(lambda: folder.publish(setup))
 
-    with open_output(out, "model", overwrite, reads=[source.path, targets.corpus.artefact.path]) as output:
+
+class _Folder:
+    """The MODEL's folder. Only the leader opens it."""
+
+    output: Output
+    checkpoints: Checkpoints | None = None
+    metrics: Metrics | None = None
+
+    def __init__(self, training: Training, files: ExitStack) -> None:
+        self._training, self._files, source = training, files, training.targets.artefact
+        settings = {name: value for name, value in training.settings().items() if name not in resume.FREE_TO_CHANGE}
+        self._plan = Plan(settings, {"targets": source.fingerprint}, {"targets": source.path})
+
+    def claim(self, out: PathLike, overwrite: bool) -> dict[str, Any] | None:
+        """Lock it. If it holds this run, finished, that run's summary."""
+        targets, plan = self._training.targets, self._plan
+        reads = [targets.artefact.path, targets.corpus.artefact.path]
+        self.output = output = self._files.enter_context(open_output(out, "model", overwrite, reads))
         is_whole = output.previous and Plan.of(output.previous) == plan and not output.previous.damaged_file()
         if is_whole and (finished := output.up_to_date(plan)):
-            return finished
-        checkpoints = Checkpoints(output.path, output.staging)
-        continues = resume.continues(output, plan, bool(checkpoints))
+            return finished.summary
+        self.checkpoints = self._files.enter_context(Checkpoints(output.path, output.staging))
+        self._continues = resume.continues(output, plan, bool(self.checkpoints))
+        return None
 
-        # Whatever may be refused is set up before anything is written.
-        tune_process(device)
-        precision, why = choose_precision(train.precision, device)
-        loader, loader_name = choose_loader(feed, targets.corpus, model, device, DTYPES[precision])
-        mean_targets = targets.of_images(images[:: 1 + len(images) // _ROWS_FOR_MEAN]).mean(axis=0)
-        learner = Learner(new_network(model, torch.from_numpy(mean_targets), seed), train, device, DTYPES[precision])
-        if not continues:
-            checkpoints.keep_newest(0)
-        resume.record(output.path, plan, recipe)
-        if saved := checkpoints.newest():
-            learner.restore(saved)
-            del saved
-        done = int(learner.network.step)
+    def begin(self, setup: Setup) -> None:
+        assert self.checkpoints is not None
+        if not self._continues:
+            self.checkpoints.keep_newest(0)
+        resume.record(self.output.path, self._plan, self._training.recipe)
+        if saved := self.checkpoints.newest():
+            setup.learner.restore(saved)
+        self.metrics = self._files.enter_context(Metrics(self.output.path, int(setup.learner.network.step)))
 
-        wordless = len(targets.corpus) - len(images) - len(held_out)
-        say(f"Device: {device} ({describe_device(device)}). Precision: {precision} ({why}). Loader: {loader_name}.")
-        if device.type == "cuda":
-            graph = f"off ({learner.why_eager})" if learner.why_eager else "on"
-            say(f"Operators: {describe_operators(device)}. CUDA graph: {graph}.")
-        say(
-            f"{f'Resuming at step {done:,} of' if done else 'Training for'} {steps:,} steps of {train.batch_size}, on "
-            f"{len(images):,} images. Held out: {len(held_out):,}. "
-            f"Left out, as their text has no known word: {wordless:,}."
-        )
-        loop = Loop(
-            learner, loader, SampleStream(images, train.batch_size, model, seed), targets, held_out, train, seed
-        )
-        with Metrics(output.path, done) as metrics:
-            loop.run(done, steps, checkpoints, metrics)
-
-        save_tensors(learner.weights(), output.staging / WEIGHTS)
-        for name in text_model.files(source.path):
-            shutil.copyfile(source.path / name, output.staging / name)
-        summary = {
-            "steps": steps,
-            **metrics.summary(),
-            "recipe": recipe,
-            "precision": precision,
-            "device": describe_device(device),
-        }
-        summary |= {"images": len(images), "images_held_out": len(held_out), "images_without_known_words": wordless}
-        finished = output.publish(plan, summary)
-        checkpoints.keep_newest(1)  # from which `train.steps` can be raised
-        return finished
+    def publish(self, setup: Setup) -> dict[str, Any]:
+        assert self.checkpoints is not None and self.metrics is not None
+        source, staging = self._training.targets.artefact.path, self.output.staging
+        save_tensors(setup.learner.weights(), staging / WEIGHTS)
+        for name in text_model.files(source):
+            shutil.copyfile(source / name, staging / name)
+        summary = {"steps": self._training.steps, **self.metrics.summary(), **setup.summary()}
+        finished = self.output.publish(self._plan, summary)
+        self.checkpoints.keep_newest(1)  # from which `train.steps` can be raised
+        return finished.summary

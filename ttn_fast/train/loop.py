@@ -1,91 +1,124 @@
-"""The training loop: step, log, checkpoint."""
+"""The training loop: step, log, checkpoint, and stop when asked."""
 
+import signal
 import time
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NoReturn
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ttn_fast.errors import TrainingError
-from ttn_fast.feed.loaders import Loader
-from ttn_fast.feed.samples import Samples, SampleStream, in_order, mixup_share
-from ttn_fast.kernels.cuda import upload
-from ttn_fast.progress import Progress
-from ttn_fast.topics.targets import Targets
+from ttn_fast.errors import TrainingError, diverged
+from ttn_fast.progress import Progress, say
 from ttn_fast.train.checkpoints import Checkpoints
 from ttn_fast.train.learner import Learner
 from ttn_fast.train.metrics import Metrics
 from ttn_fast.train.settings import TrainSettings
+from ttn_fast.train.signals import stop_requests
+from ttn_fast.train.task import Task
+from ttn_fast.train.team import ALONE, Team
+
+_STEPS_BETWEEN_LOOKS_AT_A_GPU = 20  # reading a loss waits for all the work queued there
+
+
+@dataclass
+class _Window:
+    """The steps since the last line of metrics."""
+
+    started: float = field(default_factory=time.perf_counter)
+    losses: list[float] = field(default_factory=list)
+    waited: float = 0
 
 
 @dataclass(frozen=True)
 class Loop:
-    learner: Learner
-    loader: Loader
-    stream: SampleStream
-    targets: Targets
-    held_out: np.ndarray
-    settings: TrainSettings
-    seed: int
+    """`checkpoints` and `metrics` are the leader's alone."""
 
-    def run(self, done: int, steps: int, checkpoints: Checkpoints, metrics: Metrics) -> None:
-        settings, losses, waited = self.settings, [], 0.0
+    learner: Learner
+    task: Task
+    settings: TrainSettings
+    checkpoints: Checkpoints | None
+    metrics: Metrics | None
+    team: Team = ALONE
+
+    def run(self, done: int, steps: int) -> None:
+        settings, unread, waited = self.settings, [], 0.0
+        look_every = 1 if self.learner.device.type == "cpu" else _STEPS_BETWEEN_LOOKS_AT_A_GPU
         with (
-            closing(self.loader.load(self.stream.starting_at(done))) as batches,
+            closing(self.task.batches(done)) as batches,
+            stop_requests() as signals,
             Progress("train", steps, done) as progress,
         ):
-            started = time.perf_counter()
+            window = _Window()
             for step in range(done + 1, steps + 1):
                 asked = time.perf_counter()
-                samples, images = next(batches)
+                batch = next(batches)
                 waited += time.perf_counter() - asked
-                rate = settings.rate_at(step - 1, steps)
-                mixup = mixup_share(self.seed, step) if settings.mixup else 0
-                losses.append(self.learner.step(images, self._targets(samples, images), rate, mixup))
+                unread.append(self.learner.step(*batch, rate=settings.rate_at(step - 1, steps)))
 
                 saves = step % settings.checkpoint_every == 0 or step == steps
-                if saves or step % settings.log_every == 0:
-                    loss = _mean_if_finite(losses, step)  # this waits for the device, so the clock is read after it
-                    seconds = time.perf_counter() - started
-                    speed, wait = len(losses) * settings.batch_size / seconds, waited / seconds
-                    values = {"loss": loss, "learning_rate": rate, "images_per_second": speed, "data_wait": wait}
-                    progress.note = f"loss {loss:.3f}, {speed:,.0f} images/s, data wait {wait:.0%}"
-                    if saves:
-                        self._require_finite_weights(step)
-                        metrics.add(step, values | self._held_out_loss(), durable=True)
-                        checkpoints.save(step, self.learner.state())
-                    else:
-                        metrics.add(step, values, durable=False)
-                    losses, waited, started = [], 0.0, time.perf_counter()
-                progress.advance()
+                logs = step % settings.log_every == 0
+                if not (saves or logs or step % look_every == 0):
+                    continue
+                stops = self._look(window, unread, waited, step, bool(signals)) and step < steps
+                values = self._values(window, step, steps)
+                progress.note = "loss {loss:.3f}, {images_per_second:,.0f} images/s, data wait {data_wait:.0%}".format(
+                    **values
+                )
+                progress.advance(len(unread))
+                unread, waited = [], 0.0
+                if saves or logs or stops:
+                    self._record(step, values | (self._evaluated() if saves else {}), saves or stops)
+                    window = _Window()
+                if stops:
+                    self._stop(step, signals)
+            self._finish_writing()
 
-    def _targets(self, samples: Samples, images: Tensor) -> Tensor:
-        return upload(self.targets.of_images(samples.ids), images.device)
+    def _look(self, window: _Window, unread: list[Tensor], waited: float, step: int, is_asked: bool) -> bool:
+        """Add the team's latest steps to `window`. True if any member was asked to stop."""
+        has_failed = self.checkpoints is not None and self.checkpoints.has_failed()
+        asks, failures, waits, *losses = self.team.sum([is_asked, has_failed, waited, *torch.stack(unread).tolist()])
+        if failures:
+            self._finish_writing()
+        for place in np.flatnonzero(~np.isfinite(losses)).tolist():
+            raise diverged("loss is", step - len(losses) + 1 + place)
+        window.losses += [loss / self.team.size for loss in losses]
+        window.waited += waits / self.team.size
+        return asks > 0
 
-    def _held_out_loss(self) -> dict[str, float]:
-        batches = self.loader.load(in_order(self.held_out, self.settings.batch_size, self.learner.network.settings))
-        total = sum(
-            len(images) * self.learner.loss(images, self._targets(samples, images)).item()
-            for samples, images in batches
-        )
-        return {"held_out_loss": total / len(self.held_out)} if len(self.held_out) else {}
+    def _values(self, window: _Window, step: int, steps: int) -> dict[str, float]:
+        seconds, count = time.perf_counter() - window.started, len(window.losses)
+        return {
+            "loss": sum(window.losses) / count,
+            "learning_rate": self.settings.rate_at(step - 1, steps),
+            "images_per_second": count * self.settings.batch_size / seconds,
+            "data_wait": min(window.waited / seconds, 1),
+            "seconds_left": (steps - step) * seconds / count,
+        }
 
-    def _require_finite_weights(self, step: int) -> None:
-        if not all(tensor.isfinite().all() for tensor in self.learner.weights().values()):
-            raise _diverged("weights are", step)
+    @torch.no_grad()
+    def _evaluated(self) -> dict[str, float]:
+        values = self.task.evaluate(self.learner.network.eval())
+        self.learner.network.train()
+        return values
 
+    def _record(self, step: int, values: dict[str, float], saves: bool) -> None:
+        if self.metrics is not None:
+            self.metrics.add(step, values, durable=saves)  # first, so that no checkpoint lacks its line
+        if saves:
+            self._finish_writing()
+        if saves and self.checkpoints is not None:
+            self.checkpoints.save(step, self.learner.state())
 
-def _mean_if_finite(losses: list[Tensor], step: int) -> float:
-    values = torch.stack(losses).cpu().double().numpy()
-    for place in np.flatnonzero(~np.isfinite(values)).tolist():
-        raise _diverged("loss is", step - len(values) + 1 + place)
-    return float(values.mean())
+    def _finish_writing(self) -> None:
+        self.team.from_leader(lambda: None if self.checkpoints is None else self.checkpoints.wait())
 
-
-def _diverged(what: str, step: int) -> TrainingError:
-    return TrainingError(
-        f"The {what} not finite at step {step}, so training stopped. Any earlier checkpoint is kept. "
-        "Train again with a lower train.learning_rate, and --overwrite."
-    )
+    def _stop(self, step: int, signals: list[signal.Signals]) -> NoReturn:
+        self._finish_writing()
+        stopped = f"Stopped by {signals[0].name if signals else 'a signal'} at step {step:,}, which is saved."
+        if signal.SIGINT in signals:
+            say(stopped)
+            raise KeyboardInterrupt
+        raise TrainingError(f"{stopped} The same command resumes.")

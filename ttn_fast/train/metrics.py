@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from torch.utils.tensorboard import SummaryWriter
 
+from ttn_fast.errors import TrainingError
 from ttn_fast.files import atomic
 
 
@@ -33,12 +34,17 @@ class Metrics:
 
     def add(self, step: int, values: dict[str, float], durable: bool) -> None:
         self._records.append({"step": step, **values})
-        with self._path.open("a") as file:
-            print(json.dumps(self._records[-1]), file=file, flush=True)
-            if durable:
-                os.fsync(file.fileno())
-        for name, value in values.items():
-            self._board.add_scalar(name, value, step)
+        try:
+            with self._path.open("a") as file:
+                print(json.dumps(self._records[-1]), file=file, flush=True)
+                if durable:
+                    os.fsync(file.fileno())
+            for name, value in values.items():
+                self._board.add_scalar(name, value, step)
+        except OSError as error:
+            raise TrainingError(
+                f"Cannot write {self._path}: {error}. The same command resumes from the last checkpoint."
+            ) from None
 
     def summary(self) -> dict[str, float | None]:
         last = self._records[-1] if self._records else {}

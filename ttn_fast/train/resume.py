@@ -9,7 +9,7 @@ from ttn_fast.artefact import FORMAT
 from ttn_fast.files import write_json
 from ttn_fast.output import Output, Plan
 
-FREE_TO_CHANGE = {"feed.loader", "train.cuda_graph", "train.log_every", "train.checkpoint_every"}
+FREE_TO_CHANGE = {"feed.loader", "train.cuda_graph", "train.log_every", "train.checkpoint_every", "train.patience"}
 
 _RUN = "run.json"
 

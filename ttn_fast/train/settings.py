@@ -34,6 +34,7 @@ class TrainSettings(Settings):
     cuda_graph: bool = setting(True, "On a GPU, replay the step as one CUDA graph.")
     log_every: int = setting(20, "Steps between lines of metrics.jsonl.", least=1)
     checkpoint_every: int = setting(2000, "Steps between checkpoints, each with the held-out loss.", least=1)
+    patience: float = setting(120.0, "Seconds for which a process may be silent before the others give up.", least=5)
 
     def total_steps(self, images: int) -> int:
         if self.steps != "auto":

@@ -1,0 +1,99 @@
+"""From a run's settings to its network, loader and learner, with the reason for each choice."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+
+from ttn_fast.devices import DTYPES, choose_precision, describe_device, tune_process
+from ttn_fast.errors import InputError
+from ttn_fast.feed.loaders import choose_loader
+from ttn_fast.feed.samples import SampleStream, split
+from ttn_fast.feed.settings import FeedSettings
+from ttn_fast.kernels.tensors import describe_operators
+from ttn_fast.model.settings import ModelSettings
+from ttn_fast.model.start import new_network
+from ttn_fast.topics.targets import Targets
+from ttn_fast.train.learner import Learner
+from ttn_fast.train.settings import TrainSettings
+from ttn_fast.train.task import TopicTask
+from ttn_fast.train.team import ALONE, Team
+
+_ROWS_FOR_MEAN = 100_000
+
+
+@dataclass(frozen=True)
+class Training:
+    """What was asked for."""
+
+    targets: Targets
+    recipe: str
+    model: ModelSettings
+    feed: FeedSettings
+    train: TrainSettings
+    device: torch.device
+    seed: int
+
+    @cached_property
+    def images(self) -> tuple[np.ndarray, np.ndarray]:
+        """Those to train on, and those held out."""
+        return split(self.targets, self.feed.held_out, self.seed)
+
+    @property
+    def steps(self) -> int:
+        return self.train.total_steps(len(self.images[0]))
+
+    def settings(self) -> dict[str, Any]:
+        by_name = self.model.by_name() | self.feed.by_name() | self.train.by_name()
+        return by_name | {"train.steps": self.steps, "seed": self.seed}
+
+
+class Setup:
+    def __init__(self, training: Training, team: Team = ALONE) -> None:
+        self._training, self._team = training, team
+        targets, train, device, (images, held_out) = training.targets, training.train, training.device, training.images
+        if train.batch_size < team.size:
+            raise InputError(
+                f"train.batch_size is {train.batch_size}, which leaves some of the {team.size} processes without an "
+                "image. Raise it, or start fewer."
+            )
+        tune_process(device)
+        self.precision, self._why_precision = choose_precision(train.precision, device)
+        dtype = DTYPES[self.precision]
+        loader, self._loader = choose_loader(training.feed, targets.corpus, training.model, device, dtype)
+        stream = SampleStream(images, train.batch_size, training.model, training.seed)
+        self.task = TopicTask(targets, loader, stream, held_out, train.mixup, team)
+        mean_targets = torch.from_numpy(targets.of_images(images[:: 1 + len(images) // _ROWS_FOR_MEAN]).mean(axis=0))
+        self.learner = Learner(new_network(training.model, mean_targets, training.seed), train, device, dtype, team)
+
+    def summary(self) -> dict[str, Any]:
+        images, held_out = map(len, self._training.images)
+        return {
+            "recipe": self._training.recipe,
+            "precision": self.precision,
+            "device": describe_device(self._training.device),
+            "processes": self._team.size,
+            "images": images,
+            "images_held_out": held_out,
+            "images_without_known_words": len(self._training.targets.corpus) - images - held_out,
+        }
+
+    def describe(self, done: int) -> str:
+        training, facts, device = self._training, self.summary(), self._training.device
+        lines = [
+            f"Device: {device} ({facts['device']}). Precision: {self.precision} ({self._why_precision}). "
+            f"Loader: {self._loader}."
+        ]
+        if device.type == "cuda":
+            graph = f"off ({self.learner.why_eager})" if self.learner.why_eager else "on"
+            lines.append(f"Operators: {describe_operators(device)}. CUDA graph: {graph}.")
+        if self._team.size > 1:
+            lines.append(f"{self._team.size} processes share each batch, through {torch.distributed.get_backend()}.")
+        lines.append(
+            f"{f'Resuming at step {done:,} of' if done else 'Training for'} {training.steps:,} steps of "
+            f"{training.train.batch_size}, on {facts['images']:,} images. Held out: {facts['images_held_out']:,}. "
+            f"Left out, as their text has no known word: {facts['images_without_known_words']:,}."
+        )
+        return "\n".join(lines)
