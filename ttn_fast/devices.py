@@ -12,7 +12,7 @@ import psutil
 import torch
 
 from ttn_fast.errors import InputError
-from ttn_fast.threads import thread_limit
+from ttn_fast.threads import launcher_number, local_process_count, thread_limit
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -32,12 +32,13 @@ def choose_device(name: str | torch.device = "auto") -> torch.device:
         return torch.device("cpu")
     if kind != "cuda" or not (number or "0").isdecimal():
         raise InputError(f"The device must be auto, cpu, cuda or cuda:N, not {name!r}.")
-    if int(number or 0) >= (found := torch.cuda.device_count()):
+    index = int(number) if number else launcher_number("LOCAL_RANK", 0)
+    if index >= (found := torch.cuda.device_count()):
         raise InputError(
-            f"--device {name} is not there: torch {torch.__version__} finds {found} CUDA GPUs. "
+            f"The device cuda:{index} is not there: torch {torch.__version__} finds {found} CUDA GPUs. "
             "Check the driver with nvidia-smi and install a CUDA build of torch, or use --device cpu."
         )
-    return torch.device("cuda", int(number or 0))
+    return torch.device("cuda", index)
 
 
 def describe_device(device: torch.device) -> str:
@@ -63,7 +64,9 @@ def choose_precision(name: str, device: torch.device) -> tuple[str, str]:
 
 
 def free_memory(device: torch.device) -> int:
-    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    return psutil.virtual_memory().available // local_process_count()
 
 
 def install_command() -> str:

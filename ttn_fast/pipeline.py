@@ -18,13 +18,13 @@ from ttn_fast.embed.inputs import Inputs
 from ttn_fast.errors import InputError
 from ttn_fast.files import PathLike, as_paths
 from ttn_fast.progress import say
+from ttn_fast.threads import is_follower, process_count
 from ttn_fast.topics.targets import Targets
 from ttn_fast.topics.words import stop_words
 
 if TYPE_CHECKING:
-    import torch
-
     from ttn_fast.feed.batches import Batch
+    from ttn_fast.train.setup import Training
 
 
 def ingest(
@@ -78,19 +78,14 @@ def train_model(
     seed: int = 0,
     overwrite: bool = False,
 ) -> dict[str, Any]:
-    """Train a MODEL, or resume the run that `out` holds."""
-    opened = Targets(targets)
+    """Train a MODEL, or resume the run that `out` holds. Under torchrun, the processes share each batch."""
+    training, why = _training(targets, recipe, settings, device, seed, None if overwrite else Path(out))
 
-    from ttn_fast.devices import choose_device
     from ttn_fast.train.fit import fit_model
-    from ttn_fast.train.resume import started_recipe
 
-    on = choose_device(device)
-    chosen, why = _training_recipe(recipe, settings, opened, on, None if overwrite else started_recipe(Path(out)))
-    say(f"Recipe: {chosen.name} ({why}).")
-    return fit_model(
-        opened, out, chosen.name, chosen.model, chosen.feed, chosen.train, on, _checked(seed), overwrite
-    ).summary
+    if not is_follower():
+        say(f"Recipe: {training.recipe} ({why}).")
+    return fit_model(training, out, overwrite)
 
 
 def batches(
@@ -104,15 +99,13 @@ def batches(
     start: int = 0,
 ) -> Iterator[Batch]:
     """The trainer's batches from step `start` on, before mixup and without end."""
-    from ttn_fast.devices import choose_device
     from ttn_fast.feed import batches as feeding
 
     if start < 0:
         raise InputError(f"start must be 0 or more, not {start}.")
-    opened, on = Targets(targets), choose_device(device)
     named_loader = {} if loader == "auto" else {"feed.loader": loader}
-    chosen, _ = _training_recipe(recipe, {**(settings or {}), **named_loader}, opened, on, None)
-    return feeding.batches(opened, chosen.feed, chosen.model, chosen.train.batch_size, _checked(seed), start, on)
+    it, _ = _training(targets, recipe, {**(settings or {}), **named_loader}, device, seed, None)
+    return feeding.batches(it.targets, it.feed, it.model, it.train.batch_size, it.seed, start, it.device)
 
 
 def run(
@@ -135,6 +128,8 @@ def run(
     from ttn_fast.devices import choose_device
     from ttn_fast.embed.build import build_index
 
+    if process_count() > 1:
+        raise InputError("`ttn run` is one process. Under torchrun, use `ttn ingest`, `ttn train` and `ttn embed`.")
     chosen = recipes.resolve(recipe, settings)
     # Fail now, not after hours of ingest.
     choose_device(device), _checked(seed), stop_words(chosen.topics.language)
@@ -155,17 +150,28 @@ def run(
     return results
 
 
-def _training_recipe(
+def _training(
+    targets: PathLike,
     recipe: PathLike | None,
     settings: Mapping[str, Any] | None,
-    targets: Targets,
-    device: torch.device,
-    started: str | None,
-) -> tuple[recipes.Recipe, str]:
-    default, why = recipes.suited_to(len(targets.corpus), has_gpu=device.type == "cuda")
+    device: str,
+    seed: int,
+    resumed: Path | None,
+) -> tuple[Training, str]:
+    """What is to be trained, and why with that recipe."""
+    opened = Targets(targets)  # before torch, which takes seconds to import
+
+    from ttn_fast.devices import choose_device
+    from ttn_fast.train.resume import started_recipe
+    from ttn_fast.train.setup import Training
+
+    on, started = choose_device(device), resumed and started_recipe(resumed)
+    default, why = recipes.suited_to(len(opened.corpus), has_gpu=on.type == "cuda")
     if started in recipes.RECIPES and started != default:
-        default, why = started, "this run was started with it"
-    return recipes.resolve(recipe, settings, default), "as asked" if recipes.names_one(recipe) else why
+        default, why = str(started), "this run was started with it"
+    chosen = recipes.resolve(recipe, settings, default)
+    training = Training(opened, chosen.name, chosen.model, chosen.feed, chosen.train, on, _checked(seed))
+    return training, "as asked" if recipes.names_one(recipe) else why
 
 
 def _is_outdated(index: Path) -> bool:

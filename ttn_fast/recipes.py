@@ -2,7 +2,7 @@
 
 import tomllib
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +47,14 @@ PAPER = Recipe(
     topics=TopicSettings(min_articles=20, alpha="auto", start="random"),
 )
 
+LARGE_BATCH = replace(
+    PAPER,
+    name="large-batch",
+    train=TrainSettings(
+        steps=65_000, batch_size=1024, learning_rate=0.008, drop_every=31_250, warmup=1000, checkpoint_every=1000
+    ),
+)
+
 SMALL = Recipe(
     "small",
     model=ModelSettings(
@@ -71,7 +79,7 @@ SMALL = Recipe(
     ),
 )
 
-RECIPES = {recipe.name: recipe for recipe in (PAPER, SMALL)}
+RECIPES = {recipe.name: recipe for recipe in (PAPER, LARGE_BATCH, SMALL)}
 
 
 def resolve(recipe: PathLike | None, settings: Mapping[str, Any] | None, default: str = "small") -> Recipe:
@@ -95,7 +103,7 @@ def suited_to(images: int, has_gpu: bool) -> tuple[str, str]:
 def _read(recipe: PathLike | None) -> tuple[str | None, dict[str, Any]]:
     if recipe is None or str(recipe) in RECIPES:
         return None if recipe is None else str(recipe), {}
-    choices = f"Choose {' or '.join(RECIPES)}"
+    choices = f"Choose {', '.join(RECIPES)}"
     if not Path(recipe).is_file():
         raise InputError(
             f"There is no recipe {recipe}.{suggestion(str(recipe), RECIPES)} {choices}, or give a TOML file."

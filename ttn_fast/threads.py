@@ -31,7 +31,28 @@ def thread_limit() -> int | None:
 
 def thread_count() -> int:
     usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return _limit or usable or 1
+    return _limit or max((usable or 1) // local_process_count(), 1)
+
+
+def launcher_number(name: str, default: int) -> int:
+    """A number that torchrun or SLURM has put in the environment."""
+    try:
+        return int(os.environ.get(name) or default)
+    except ValueError:
+        raise InputError(f"{name} must be a whole number, not {os.environ[name]!r}.") from None
+
+
+def process_count() -> int:
+    return launcher_number("WORLD_SIZE", 1)
+
+
+def local_process_count() -> int:
+    """How many of torchrun's processes share this machine."""
+    return max(launcher_number("LOCAL_WORLD_SIZE", 1), 1)
+
+
+def is_follower() -> bool:
+    return process_count() > 1 and launcher_number("RANK", 0) > 0
 
 
 def map_ahead(

@@ -126,7 +126,7 @@ def test_what_was_asked_for_and_is_not_there_is_refused(ttn, work, tmp_path, mon
     "error", [torch.OutOfMemoryError("no room"), RuntimeError("Can't allocate 4096 bytes on device 0.")]
 )
 def test_running_out_of_gpu_memory_names_what_to_lower(work, tmp_path, monkeypatch, error):
-    def fail(*_):
+    def fail(*_, rate):
         raise error
 
     monkeypatch.setattr(Learner, "step", fail)

@@ -11,6 +11,7 @@ import ttn_fast
 from ttn_fast.train.learner import Learner
 
 EVERY_STEP = TINY | {"train.steps": 9, "train.log_every": 1, "train.checkpoint_every": 3, "train.drop_every": 4}
+SPEED = "images_per_second", "data_wait", "seconds_left"
 RECIPES = pytest.mark.parametrize("recipe", ["paper", "small"])
 
 
@@ -32,11 +33,11 @@ def before_step(monkeypatch):
     def arrange(number, action):
         real = Learner.step
 
-        def step(self, *arguments):
+        def step(self, *batch, rate):
             if self.network.step == number - 1:
                 monkeypatch.setattr(Learner, "step", real)
                 action(self)
-            return real(self, *arguments)
+            return real(self, *batch, rate=rate)
 
         monkeypatch.setattr(Learner, "step", step)
 
@@ -58,7 +59,7 @@ def assert_same_run(a, b):
 
 def test_it_learns_and_logs(work):
     lines = read_jsonl(work / "model/metrics.jsonl")
-    assert set(lines[-1]) == {"step", "loss", "held_out_loss", "learning_rate", "images_per_second", "data_wait"}
+    assert set(lines[-1]) == {"step", "loss", "held_out_loss", "learning_rate", *SPEED}
     prior_loss = -6 * (math.log(1 / 6) / 6 + math.log(5 / 6) * 5 / 6)
     assert lines[-1]["held_out_loss"] < 0.6 * prior_loss
     events = EventAccumulator(str(work / "model/tensorboard")).Reload().Scalars("loss")

@@ -37,7 +37,9 @@ def output(what: str, default: str | None = None) -> Decorator:
 
 recipe = _together(
     click.option(
-        "--recipe", metavar="NAME|FILE.toml", help="paper, small, or a file. By default the corpus and device decide."
+        "--recipe",
+        metavar="NAME|FILE.toml",
+        help="paper, large-batch, small, or a file. By default the corpus and device decide.",
     ),
     click.option(
         "--set",

@@ -5,6 +5,7 @@ import click
 
 import ttn_fast
 from ttn_fast.cli import shared
+from ttn_fast.threads import is_follower
 
 
 @click.command("train")
@@ -17,7 +18,8 @@ from ttn_fast.cli import shared
 def command(as_json: bool, **arguments: Any) -> None:
     """Train the network. The same command resumes."""
     result = ttn_fast.train_model(**arguments)
-    shared.show(result, as_json, lines(result))
+    if not is_follower():
+        shared.show(result, as_json, lines(result))
 
 
 def lines(result: dict[str, Any]) -> Iterator[str]:

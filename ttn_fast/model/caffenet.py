@@ -3,7 +3,7 @@
 The network computes in the type of its weights. Mixed precision lowers those; biases, norms and fc8 stay in float32.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from typing import Self
 
 import torch
@@ -17,12 +17,14 @@ from ttn_fast.kernels.tensors import accumulator
 from ttn_fast.model.settings import ModelSettings, check_layer
 
 _POOL = Pool(window=3, stride=2)
+_Trunk = Generator[tuple[str, Tensor], None, Tensor]
 
 
 class CaffeNet(nn.Module):
     """Takes `[n, 3, h, w]` BGR images on a 0–255 scale less the mean, or those packed, and gives topic logits."""
 
     step: Tensor
+    first_sample = 0  # this process's place in the whole batch, which dropout draws by
 
     def __init__(self, settings: ModelSettings, topics: int, seed: int = 0, measure: str = "kl") -> None:
         super().__init__()
@@ -46,8 +48,7 @@ class CaffeNet(nn.Module):
         self.to(memory_format=torch.channels_last)
 
     def forward(self, images: Tensor) -> Tensor:
-        *_, (_, logits) = self._layers(images)
-        return logits
+        return next(values for name, values in self.stages(images) if name == "prob")
 
     def features(self, images: Tensor, layer: str) -> Tensor:
         """`[n, d]` float32 activations, after ReLU. `prob` is the sigmoids: summing to 1 for KL, else in ±1."""
@@ -56,7 +57,7 @@ class CaffeNet(nn.Module):
     def features_of(self, images: Tensor, layers: Sequence[str]) -> dict[str, Tensor]:
         """`features` of several layers from one pass, which stops at the last of them."""
         wanted, found = set(map(check_layer, layers)), {}
-        for name, values in self._layers(images):
+        for name, values in self.stages(images):
             if name in wanted:
                 found[name] = values.flatten(1).float()
             if len(found) == len(wanted):
@@ -71,16 +72,17 @@ class CaffeNet(nn.Module):
                 parameter.data = parameter.data.to(dtype)
         return self
 
-    def _layers(self, images: Tensor) -> Iterator[tuple[str, Tensor]]:
-        x = self._conv1(images)
-        x = self._batch_norm_trunk(x) if self.has_batch_norm else self._caffe_trunk(x)
+    def stages(self, images: Tensor) -> Iterator[tuple[str, Tensor]]:
+        """Each layer's output in turn, computed as it is asked for. The last is the logits."""
+        yield "conv1", (x := self._conv1(images))
+        x = yield from self._batch_norm_trunk(x) if self.has_batch_norm else self._caffe_trunk(x)
         yield "pool5", x
         x = x.mean((2, 3)) if self.has_batch_norm else x.flatten(1)
         for name, layer, stream in (("fc6", self.fc6, 0), ("fc7", self.fc7, 1)):
             x = bias_relu_pool_lrn(F.linear(x, layer.weight)[:, :, None, None], layer.bias).flatten(1)
             yield name, x
             if self.training:
-                x = dropout(x, self.settings.dropout, 2 * self.seed + stream, self.step)
+                x = dropout(x, self.settings.dropout, 2 * self.seed + stream, self.step, self.first_sample)
         if self.training:
             self.step += 1
         yield "prob", self.fc8(accumulator(x))
@@ -92,18 +94,22 @@ class CaffeNet(nn.Module):
             images = pack(images[:, :, :height, :width])
         return F.conv2d(images.to(self.conv1.weight.dtype), pack(self.conv1.weight))
 
-    def _caffe_trunk(self, x: Tensor) -> Tensor:
-        x = bias_relu_pool_lrn(x, _bias(self.conv1), _POOL, lrn=True)
-        x = bias_relu_pool_lrn(_convolve(x, self.conv2), _bias(self.conv2), _POOL, lrn=True)
-        x = bias_relu_pool_lrn(_convolve(x, self.conv3), _bias(self.conv3))
-        x = bias_relu_pool_lrn(_convolve(x, self.conv4), _bias(self.conv4))
-        return bias_relu_pool_lrn(_convolve(x, self.conv5), _bias(self.conv5), _POOL)
+    def _caffe_trunk(self, x: Tensor) -> _Trunk:
+        """A convolution that is pooled gets its bias and ReLU in the pooling."""
+        yield "pool1", (x := bias_relu_pool_lrn(x, _bias(self.conv1), _POOL, lrn=True))
+        yield "conv2", (x := _convolve(x, self.conv2))
+        yield "pool2", (x := bias_relu_pool_lrn(x, _bias(self.conv2), _POOL, lrn=True))
+        yield "conv3", (x := bias_relu_pool_lrn(_convolve(x, self.conv3), _bias(self.conv3)))
+        yield "conv4", (x := bias_relu_pool_lrn(_convolve(x, self.conv4), _bias(self.conv4)))
+        yield "conv5", (x := _convolve(x, self.conv5))
+        return bias_relu_pool_lrn(x, _bias(self.conv5), _POOL)
 
-    def _batch_norm_trunk(self, x: Tensor) -> Tensor:
-        x = self.norms[0](bias_relu_pool_lrn(x, _bias(self.conv1), _POOL))
-        x = self.norms[1](bias_relu_pool_lrn(_convolve(x, self.conv2), _bias(self.conv2), _POOL))
-        for conv, norm in zip((self.conv3, self.conv4, self.conv5), self.norms[2:], strict=True):
-            x = norm(conv(x)).relu_()
+    def _batch_norm_trunk(self, x: Tensor) -> _Trunk:
+        yield "pool1", (x := self.norms[0](bias_relu_pool_lrn(x, _bias(self.conv1), _POOL)))
+        yield "conv2", (x := _convolve(x, self.conv2))
+        yield "pool2", (x := self.norms[1](bias_relu_pool_lrn(x, _bias(self.conv2), _POOL)))
+        for name, norm in zip(("conv3", "conv4", "conv5"), self.norms[2:], strict=True):
+            yield name, (x := norm(self.get_submodule(name)(x)).relu_())
         return F.max_pool2d(x, *_POOL, ceil_mode=True)
 
 

@@ -4,22 +4,18 @@ import shutil
 from contextlib import ExitStack
 from typing import Any
 
-import torch
-
-from ttn_fast.artefact import Artefact
 from ttn_fast.devices import naming_what_to_lower
 from ttn_fast.files import PathLike
 from ttn_fast.model.bundle import WEIGHTS, save_tensors
 from ttn_fast.output import Output, Plan, open_output
 from ttn_fast.progress import say
 from ttn_fast.topics import text_model
-from ttn_fast.topics.targets import Targets
 from ttn_fast.train import resume
 from ttn_fast.train.checkpoints import Checkpoints
 from ttn_fast.train.loop import Loop
 from ttn_fast.train.metrics import Metrics
 from ttn_fast.train.setup import Setup, Training
-from ttn_fast.train.team import Team, joined
+from ttn_fast.train.team import joined
 
 
 @naming_what_to_lower("Lower train.batch_size, or set feed.loader=dali or train.cuda_graph=false")
@@ -34,7 +30,9 @@ def fit_model(training: Training, out: PathLike, overwrite: bool) -> dict[str, A
         setup.learner.follow_leader()
         done = int(setup.learner.network.step)
         say(setup.describe(done))
-        Loop(setup.learner, setup.task, training.train, folder.checkpoints, folder.metrics, team).run(done, training.steps)
+        Loop(setup.learner, setup.task, training.train, folder.checkpoints, folder.metrics, team).run(
+            done, training.steps
+        )
         return team.from_leader(lambda: folder.publish(setup))
 
 

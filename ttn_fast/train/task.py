@@ -65,7 +65,11 @@ class TopicTask:
     ) -> Generator[tuple[Tensor, ...], None, None]:
         with closing(loaded):
             for step, (samples, images) in enumerate(loaded, start + 1):
-                mixup = [images.new_full((), mixup_share(self.stream.seed, step), dtype=torch.float32)] if self.mixup else []
+                mixup = (
+                    [images.new_full((), mixup_share(self.stream.seed, step), dtype=torch.float32)]
+                    if self.mixup
+                    else []
+                )
                 yield images, self._targets(samples, images), *mixup
 
     def _targets(self, samples: Samples, images: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """The processes that torchrun started for one run. Alone, a process is a team of one, and nothing here communicates.
 
-Tensors go through the default group: NCCL on GPUs, Gloo on CPUs. Decisions go through Gloo, so they never wait for a GPU.
+Tensors go through NCCL on GPUs and Gloo on CPUs. Decisions always go through Gloo, so they never wait for a GPU.
 """
 
 import os
@@ -18,6 +18,7 @@ from torch import Tensor
 
 from ttn_fast.errors import InputError, TrainingError
 from ttn_fast.progress import muted, say
+from ttn_fast.threads import process_count
 
 T = TypeVar("T")
 
@@ -74,21 +75,21 @@ def joined(device: torch.device, patience: float) -> Iterator[Team]:
     """The team. If a member dies, or is silent for `patience` seconds, the others end too."""
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    if not dist.is_initialized() and os.environ.get("WORLD_SIZE", "1") == "1":
+    if not dist.is_initialized() and process_count() == 1:
         yield ALONE
         return
     if is_ours := not dist.is_initialized():
         _start_group(device)
-    team, groups = Team(dist.get_rank(), dist.get_world_size(), dist.new_group(backend="gloo")), []
-    groups += [team.decisions, dist.new_group(backend="gloo", timeout=timedelta(seconds=patience))]
-    with _heartbeat(groups[1]), nullcontext() if team.leads else muted():
+    team = Team(dist.get_rank(), dist.get_world_size(), dist.new_group(backend="gloo"))
+    beats = dist.new_group(backend="gloo", timeout=timedelta(seconds=patience))
+    with _heartbeat(beats), nullcontext() if team.leads else muted():
         try:
             yield team
         except RuntimeError as error:
             if isinstance(error, dist.DistError) or re.search(r"gloo.transport", str(error)):
                 raise TrainingError(_LOST) from None
             raise
-    for group in [None] if is_ours else groups:  # not after a failure, when it could wait for the dead
+    for group in [None] if is_ours else [team.decisions, beats]:  # not after a failure, when it could wait for the dead
         dist.destroy_process_group(group)
 
 
