@@ -96,7 +96,7 @@ def test_weights_after_steps_across_a_drop_in_the_rate(started, fast, plain):
     history = {name: 0 for name, _ in plain.named_parameters()}
     for step, rate in enumerate([1e-3, 1e-3, 1e-4, 1e-4]):
         images, targets = batch(step)
-        learner.step(pack(images), targets, settings.rate_at(step, 4))
+        learner.step(pack(images), targets, rate=settings.rate_at(step, 4))
         plain.zero_grad()
         plain_loss(plain, images, targets).backward()
         for name, parameter in plain.named_parameters():

@@ -3,58 +3,19 @@ import shutil
 
 import pytest
 import torch
+from runs import assert_same_run
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from tiny import TINY, contents, read_jsonl
+from tiny import contents, read_jsonl
 
 import ttn_fast
-from ttn_fast.train.learner import Learner
 
-EVERY_STEP = TINY | {"train.steps": 9, "train.log_every": 1, "train.checkpoint_every": 3, "train.drop_every": 4}
 SPEED = "images_per_second", "data_wait", "seconds_left"
 RECIPES = pytest.mark.parametrize("recipe", ["paper", "small"])
 
 
-@pytest.fixture
-def train(work, tmp_path):
-    def run(name="model", recipe="paper", overwrite=False, **changes):
-        settings = EVERY_STEP | {f"train.{key}": value for key, value in changes.items()}
-        return ttn_fast.train_model(
-            work / "targets", tmp_path / name, recipe=recipe, settings=settings, device="cpu", overwrite=overwrite
-        )
-
-    return run
-
-
-@pytest.fixture
-def before_step(monkeypatch):
-    """Call `action(learner)` once, just before that step."""
-
-    def arrange(number, action):
-        real = Learner.step
-
-        def step(self, *batch, rate):
-            if self.network.step == number - 1:
-                monkeypatch.setattr(Learner, "step", real)
-                action(self)
-            return real(self, *batch, rate=rate)
-
-        monkeypatch.setattr(Learner, "step", step)
-
-    return arrange
-
-
 def interrupt(_learner):
     raise KeyboardInterrupt
-
-
-def assert_same_run(a, b):
-    assert (a / "model.safetensors").read_bytes() == (b / "model.safetensors").read_bytes()
-    logs = (
-        [(line["step"], line["loss"], line["learning_rate"]) for line in read_jsonl(run / "metrics.jsonl")]
-        for run in (a, b)
-    )
-    assert next(logs) == next(logs)
 
 
 def test_it_learns_and_logs(work):
@@ -87,20 +48,6 @@ def test_resuming_mid_epoch_after_a_drop_gives_the_same_bits(train, before_step,
     )
 
 
-def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(train, before_step, tmp_path, capsys):
-    train("whole")
-    before_step(8, interrupt)
-    with pytest.raises(KeyboardInterrupt):
-        train("broken")
-    newest = tmp_path / "broken/checkpoints/step-000000006.safetensors"
-    newest.write_bytes(newest.read_bytes()[:-100])
-    train("broken")
-    messages = capsys.readouterr().err
-    assert f"{newest} is damaged" in messages
-    assert "Resuming at step 3" in messages
-    assert_same_run(tmp_path / "whole", tmp_path / "broken")
-
-
 def test_steps_may_be_raised_where_the_schedule_allows(train, tmp_path, capsys):
     train("whole")
     train("raised", steps=5)
@@ -130,15 +77,6 @@ def test_overwriting_starts_afresh(train, tmp_path):
 def test_a_run_keeps_the_recipe_that_it_was_started_with(train):
     train(steps=5)
     assert train(recipe=None)["recipe"] == "paper"
-
-
-def test_a_nan_loss_names_its_step_and_keeps_the_checkpoint(train, before_step, tmp_path):
-    before_step(5, lambda learner: learner.network.fc8.bias.data.fill_(math.nan))
-    with pytest.raises(ttn_fast.TrainingError, match="not finite at step 5"):
-        train(log_every=100)
-    (kept,) = (tmp_path / "model/checkpoints").iterdir()
-    assert kept.name == "step-000000003.safetensors"
-    assert all(tensor.isfinite().all() for tensor in load_file(kept).values())
 
 
 @RECIPES

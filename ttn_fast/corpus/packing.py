@@ -18,6 +18,7 @@ from ttn_fast.corpus.store import ARTICLE_COLUMNS, content_key
 from ttn_fast.corpus.workers import Workers
 from ttn_fast.files import scratch_database
 from ttn_fast.progress import Progress
+from ttn_fast.threads import thread_count
 
 _PICTURES_A_JOB = 16
 _FAIR_SAMPLE = 2000  # records or images, before damage may stop a run early
@@ -33,7 +34,7 @@ def pack_share(
     counts = [source.piece_count or 0 for source in sources]
     with (
         scratch_database(scratch / "keys", "CREATE TABLE keys (key TEXT PRIMARY KEY) WITHOUT ROWID") as keys,
-        Workers(share.cores) as workers,
+        Workers(thread_count()) as workers,
         Progress("ingest, pieces", sum(counts) if all(counts) else None) as progress,
     ):
         for part in done_parts(folder):

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from ttn_fast.errors import InputError
-from ttn_fast.threads import launcher_number, thread_count
+from ttn_fast.threads import launcher_number
 
 
 class Share(NamedTuple):
@@ -12,10 +12,6 @@ class Share(NamedTuple):
 
     def has(self, piece: int) -> bool:
         return piece % self.of == self.number
-
-    @property
-    def cores(self) -> int:
-        return thread_count()
 
 
 EVERYTHING = Share()

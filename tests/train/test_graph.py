@@ -1,0 +1,96 @@
+"""The graphed step, on the CUDA sources built for the host and a stand-in that keeps a CUDA graph's rules.
+
+It replays the recorded operators on the recorded memory, and no Python. So a rate, a step count or a batch that was
+frozen at capture shows as a difference from the eager step, and reading a tensor's value is an error.
+"""
+
+from contextlib import contextmanager, nullcontext
+from unittest.mock import Mock
+
+import pytest
+import torch
+from tiny import TINY
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from ttn_fast.kernels import cuda
+from ttn_fast.kernels.crop_flip_normalise import pack
+from ttn_fast.model.start import new_network
+from ttn_fast.recipes import PAPER, SMALL
+from ttn_fast.train import graph, learner
+from ttn_fast.train.learner import Learner
+
+SIZES = TINY | {"model.channels": [8, 8, 8, 8, 8], "model.hidden": 16, "train.batch_size": 3}
+
+
+class Tape(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operator, _types, args=(), kwargs=None):
+        result = operator(*args, **(kwargs or {}))
+        needs_host = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(operator.tags)
+        assert not needs_host, f"{operator} waits for the GPU"
+        assert operator is not torch.ops.aten.lift_fresh.default, "a tensor is copied from the host"
+        if not operator.is_view:
+            self.calls.append((operator, args, kwargs or {}, result))
+        return result
+
+    @torch.no_grad()
+    def replay(self):
+        for operator, args, kwargs, result in self.calls:
+            for kept, new in zip(tree_leaves(result), tree_leaves(operator(*args, **kwargs)), strict=True):
+                if isinstance(kept, torch.Tensor) and kept.data_ptr() != new.data_ptr():
+                    kept.copy_(new)
+
+
+def graphed(monkeypatch, *arguments):
+    @contextmanager
+    def capture(tape, **_options):
+        state = [*made.state().values(), *made.optimiser.copies.values()]
+        before, run = [tensor.clone() for tensor in state], cuda.run
+        with monkeypatch.context() as patch, tape:
+            patch.setattr(cuda, "run", lambda *launch: (run(*launch), tape.calls.append((run, launch, {}, None))))
+            yield
+        for tensor, value in zip(state, before, strict=True):  # a real capture computes nothing
+            tensor.copy_(value)
+
+    fake = Mock(CUDAGraph=Tape, graph=capture, device=nullcontext, stream=nullcontext)
+    monkeypatch.setattr(graph, "torch", Mock(cuda=fake, zeros_like=torch.zeros_like))
+    monkeypatch.setattr(graph, "WARM_UP", 1)
+    monkeypatch.setattr(learner, "_why_eager", lambda *_: "")
+    made = Learner(*arguments)
+    return made
+
+
+def trained(make, recipe, dtype):
+    network = new_network(recipe.model, torch.full((6,), 1 / 6), seed=0)
+    it, chance, losses = make(network, recipe.train, torch.device("cpu"), dtype), torch.Generator().manual_seed(0), []
+    for rate in (0.01, 0.01, 0.001, 0.003):
+        images, targets = 50 * torch.randn(4, 3, 67, 67, generator=chance), torch.rand(4, 6, generator=chance)
+        mixup = [torch.rand((), generator=chance)] if recipe.train.mixup else []
+        losses.append(it.step(pack(images).to(dtype), targets, *mixup, rate=rate))
+    return it.state() | {"losses": torch.stack(losses)}
+
+
+@pytest.mark.parametrize(("recipe", "dtype"), [(PAPER, torch.bfloat16), (PAPER, torch.float16), (SMALL, torch.float32)])
+def test_a_replayed_step_is_the_eager_step(host_gpu, monkeypatch, recipe, dtype):
+    host_gpu.install(monkeypatch)
+    eager = trained(Learner, recipe.changed(SIZES), dtype)
+    replayed = trained(lambda *arguments: graphed(monkeypatch, *arguments), recipe.changed(SIZES), dtype)
+    torch.testing.assert_close(replayed, eager, atol=0, rtol=0)
+
+
+def test_a_rate_that_is_read_on_the_host_is_caught(host_gpu, monkeypatch):
+    host_gpu.install(monkeypatch)
+    monkeypatch.setattr(Learner, "_learn", lambda self, *batch: self._rate.item() * batch[1].sum())
+    with pytest.raises(AssertionError, match="waits for the GPU"):
+        trained(lambda *arguments: graphed(monkeypatch, *arguments), PAPER.changed(SIZES), torch.float32)
+
+
+def test_the_whole_network_learns_alike_on_the_cuda_and_numba_kernels(host_gpu, monkeypatch):
+    on_numba, launches = trained(Learner, PAPER.changed(SIZES), torch.float32), host_gpu.launches
+    host_gpu.install(monkeypatch)
+    torch.testing.assert_close(trained(Learner, PAPER.changed(SIZES), torch.float32), on_numba, atol=1e-6, rtol=1e-4)
+    assert host_gpu.launches - launches > 4 * 30
