@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from ttn_fast.pipeline import batches as batches
     from ttn_fast.pipeline import fit_topics as fit_topics
     from ttn_fast.pipeline import ingest as ingest
+    from ttn_fast.pipeline import profile_training as profile_training
     from ttn_fast.pipeline import run as run
     from ttn_fast.pipeline import train_model as train_model
     from ttn_fast.retrieve.annotate import annotate as annotate
@@ -39,6 +40,7 @@ _MODULES = {
     "ingest": "pipeline",
     "kl_topk": "kernels.kl_topk",
     "load": "embed.model",
+    "profile_training": "pipeline",
     "run": "pipeline",
     "search": "retrieve.search",
     "set_threads": "threads",

@@ -10,11 +10,17 @@ from typing import Any, Literal, Self
 from ttn_fast.errors import InputError
 from ttn_fast.files import MARKER, PathLike
 
-Kind = Literal["corpus", "targets", "model", "index"]
+Kind = Literal["corpus", "targets", "model", "index", "profile"]
 
 FORMAT = 1
 MANIFEST = "manifest.json"
-MADE_BY = {"corpus": "ttn ingest", "targets": "ttn topics", "model": "ttn train", "index": "ttn embed"}
+MADE_BY = {
+    "corpus": "ttn ingest",
+    "targets": "ttn topics",
+    "model": "ttn train",
+    "index": "ttn embed",
+    "profile": "ttn profile",
+}
 
 
 @dataclass(frozen=True)

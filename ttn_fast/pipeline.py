@@ -88,6 +88,25 @@ def train_model(
     return fit_model(training, out, overwrite)
 
 
+def profile_training(
+    targets: PathLike,
+    out: PathLike = "ttn-profile",
+    *,
+    recipe: PathLike | None = None,
+    settings: Mapping[str, Any] | None = None,
+    seconds: float = 60,
+    device: str = "auto",
+    seed: int = 0,
+    overwrite: bool = False,
+) -> dict[str, Any]:
+    """Measure what limits training here. The result has the flags to use, and the time that the recipe will take."""
+    training, _ = _training(targets, recipe, settings, device, seed, None)
+
+    from ttn_fast.profile.write import write_profile
+
+    return write_profile(training, out, seconds, overwrite)
+
+
 def batches(
     targets: PathLike,
     *,

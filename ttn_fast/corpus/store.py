@@ -1,5 +1,6 @@
 """The CORPUS on disk: JPEGs packed in shards behind an offset table, and Parquet tables for the rest."""
 
+import copy
 import hashlib
 import mmap
 from array import array
@@ -49,6 +50,13 @@ class Corpus:
 
     def __len__(self) -> int:
         return len(self._offsets)
+
+    def first(self, count: int) -> Self:
+        """A view that has only these images."""
+        view = copy.copy(self)
+        view._offsets, view.article_of_image = self._offsets[:count], self.article_of_image[:count]
+        vars(view).pop("_shards", None)
+        return view
 
     def require_images(self) -> Self:
         if not len(self):

@@ -72,10 +72,14 @@ class Learner:
         loss = self._loss(self._forward, *batch)
         loss = loss if self._weight == 1 else loss * self._weight
         (loss * self._loss_scale if self._scales_loss else loss).backward()  # not autograd.grad, which DDP ignores
+        self.update()
+        return loss.detach()
+
+    def update(self) -> None:
+        """Move the weights by the gradients that they hold."""
         gradients = {name: weight.grad for name, weight in self.network.named_parameters() if weight.grad is not None}
         self.network.zero_grad()
         self.optimiser.update(self._unscaled(gradients) if self._scales_loss else gradients, self._rate)
-        return loss.detach()
 
     def _distributed(self, batch: tuple[Tensor, ...]) -> Forward:
         """DDP, made in the first step so that it is on the stream that captures.

@@ -4,7 +4,7 @@ import signal
 import time
 from contextlib import closing
 from dataclasses import dataclass, field
-from typing import NoReturn
+from typing import NoReturn, Protocol
 
 import numpy as np
 import torch
@@ -14,13 +14,16 @@ from ttn_fast.errors import TrainingError, diverged
 from ttn_fast.progress import Progress, say
 from ttn_fast.train.checkpoints import Checkpoints
 from ttn_fast.train.learner import Learner
-from ttn_fast.train.metrics import Metrics
 from ttn_fast.train.settings import TrainSettings
 from ttn_fast.train.signals import stop_requests
 from ttn_fast.train.task import Task
 from ttn_fast.train.team import ALONE, Team
 
 _STEPS_BETWEEN_LOOKS_AT_A_GPU = 20  # reading a loss waits for all the work queued there
+
+
+class Log(Protocol):
+    def add(self, step: int, values: dict[str, float], durable: bool) -> None: ...
 
 
 @dataclass
@@ -40,7 +43,7 @@ class Loop:
     task: Task
     settings: TrainSettings
     checkpoints: Checkpoints | None
-    metrics: Metrics | None
+    metrics: Log | None
     team: Team = ALONE
 
     def run(self, done: int, steps: int) -> None:
@@ -48,7 +51,7 @@ class Loop:
         look_every = 1 if self.learner.device.type == "cpu" else _STEPS_BETWEEN_LOOKS_AT_A_GPU
         with (
             closing(self.task.batches(done)) as batches,
-            stop_requests() as signals,
+            stop_requests(listens=self.checkpoints is not None or not self.team.leads) as signals,
             Progress("train", steps, done) as progress,
         ):
             window = _Window()

@@ -1,15 +1,15 @@
 """From a run's settings to its network, loader and learner, with the reason for each choice."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 
 from ttn_fast.devices import DTYPES, choose_precision, describe_device, tune_process
 from ttn_fast.errors import InputError
-from ttn_fast.feed.loaders import choose_loader
+from ttn_fast.feed.loaders import Loader, choose_loader
 from ttn_fast.feed.samples import SampleStream, split
 from ttn_fast.feed.settings import FeedSettings
 from ttn_fast.kernels.tensors import describe_operators
@@ -49,10 +49,17 @@ class Training:
         by_name = self.model.by_name() | self.feed.by_name() | self.train.by_name()
         return by_name | {"train.steps": self.steps, "seed": self.seed}
 
+    def changed(self, values: dict[str, Any]) -> Self:
+        return replace(self, feed=self.feed.changed(values), train=self.train.changed(values))
+
+    def loader(self) -> tuple[Loader, str]:
+        dtype = DTYPES[choose_precision(self.train.precision, self.device)[0]]
+        return choose_loader(self.feed, self.targets.corpus, self.model, self.device, dtype)
+
 
 class Setup:
     def __init__(self, training: Training, team: Team = ALONE) -> None:
-        self._training, self._team = training, team
+        self.training, self._team = training, team
         targets, train, device, (images, held_out) = training.targets, training.train, training.device, training.images
         if train.batch_size < team.size:
             raise InputError(
@@ -62,26 +69,26 @@ class Setup:
         tune_process(device)
         self.precision, self._why_precision = choose_precision(train.precision, device)
         dtype = DTYPES[self.precision]
-        loader, self._loader = choose_loader(training.feed, targets.corpus, training.model, device, dtype)
+        loader, self._loader = training.loader()
         stream = SampleStream(images, train.batch_size, training.model, training.seed)
         self.task = TopicTask(targets, loader, stream, held_out, train.mixup, team)
         mean_targets = torch.from_numpy(targets.of_images(images[:: 1 + len(images) // _ROWS_FOR_MEAN]).mean(axis=0))
         self.learner = Learner(new_network(training.model, mean_targets, training.seed), train, device, dtype, team)
 
     def summary(self) -> dict[str, Any]:
-        images, held_out = map(len, self._training.images)
+        images, held_out = map(len, self.training.images)
         return {
-            "recipe": self._training.recipe,
+            "recipe": self.training.recipe,
             "precision": self.precision,
-            "device": describe_device(self._training.device),
+            "device": describe_device(self.training.device),
             "processes": self._team.size,
             "images": images,
             "images_held_out": held_out,
-            "images_without_known_words": len(self._training.targets.corpus) - images - held_out,
+            "images_without_known_words": len(self.training.targets.corpus) - images - held_out,
         }
 
     def describe(self, done: int) -> str:
-        training, facts, device = self._training, self.summary(), self._training.device
+        training, facts, device = self.training, self.summary(), self.training.device
         lines = [
             f"Device: {device} ({facts['device']}). Precision: {self.precision} ({self._why_precision}). "
             f"Loader: {self._loader}."

@@ -9,7 +9,7 @@ _SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") i
 
 
 @contextmanager
-def stop_requests() -> Iterator[list[signal.Signals]]:
+def stop_requests(listens: bool) -> Iterator[list[signal.Signals]]:
     """The signals that have come so far. Python lets only the main thread listen."""
     received: list[signal.Signals] = []
 
@@ -18,7 +18,7 @@ def stop_requests() -> Iterator[list[signal.Signals]]:
             raise KeyboardInterrupt
         received.append(signal.Signals(number))
 
-    listens = threading.current_thread() is threading.main_thread()
+    listens = listens and threading.current_thread() is threading.main_thread()
     before = {number: signal.signal(number, note) for number in _SIGNALS if listens}
     try:
         yield received

@@ -1,0 +1,79 @@
+"""Nothing here is held to a speed: the slow loader and the large network are slower by an order of magnitude."""
+
+import json
+import time
+
+import pytest
+import torch
+from PIL import Image
+from tiny import TINY, TINY_FLAGS
+
+import ttn_fast
+from ttn_fast.feed import loaders
+from ttn_fast.feed.decoders import cpu
+from ttn_fast.profile import layers, survey, trials
+from ttn_fast.recipes import PAPER
+from ttn_fast.topics.targets import Targets
+from ttn_fast.train.setup import Training
+
+
+@pytest.fixture
+def profile(work, tmp_path, monkeypatch):
+    monkeypatch.setattr(survey, "_LOADERS", ("cpu", "nvjpeg", "resident"))
+    monkeypatch.setattr(layers, "matrix_product_flops", lambda *_: 1e11)
+
+    def run(settings):
+        return ttn_fast.profile_training(work / "targets", tmp_path, settings=settings, device="cpu", seconds=1)
+
+    return run
+
+
+@pytest.fixture
+def slow_decoding(monkeypatch):
+    fill = cpu._fill
+    monkeypatch.setattr(cpu, "_fill", lambda job: time.sleep(0.25) or fill(job))
+
+
+def test_a_slow_loader_is_blamed_and_replaced(profile, slow_decoding):
+    result = profile(TINY | {"feed.loader": "cpu"})
+    assert (result["limit"], result["advised"]["limit"]) == ("loader", "step")
+    assert "feed.loader=resident" in result["flags"]
+    assert "--device cuda" in result["unavailable"]["nvjpeg"]
+
+
+def test_a_large_network_is_blamed(profile):
+    result = profile(TINY | {"feed.loader": "cpu", "model.channels": [64, 256, 512, 512, 512], "train.batch_size": 4})
+    assert result["limit"] == "step"
+    assert [trial["batch_size"] for trial in result["step_trials"]][-2:] == [2, 8]
+
+
+def test_a_corpus_too_large_to_keep_is_not_advised_to_be_kept(profile, monkeypatch):
+    monkeypatch.setattr(loaders, "free_memory", lambda device: 0)
+    result = profile(TINY)
+    assert (list(result["loaders"]), result["advised"]["loader"]) == (["cpu"], "cpu")
+
+
+def test_the_papers_network_is_counted_layer_by_layer(work):
+    recipe = PAPER.changed({"train.batch_size": 2})
+    training = Training(
+        Targets(work / "targets"), "paper", recipe.model, recipe.feed, recipe.train, torch.device("cpu"), 0
+    )
+    rows = {row["name"]: row for row in layers.time_layers(trials.set_up(training), 0)}
+    assert " ".join(rows) == "conv1 pool1 conv2 pool2 conv3 conv4 conv5 pool5 fc6 fc7 prob loss optimiser"
+    assert all(row["backward_ms"] > 0 for row in rows.values())
+    multiply_adds = {"conv1": 2 * 55**2 * 96 * 9 * 48, "conv2": 3 * 27**2 * 256 * 25 * 48, "fc6": 3 * 9216 * 4096}
+    assert {name: rows[name]["flop"] / 4 for name in multiply_adds} == multiply_adds
+
+
+def test_the_command_writes_its_files_and_its_flags_train(ttn, work, tmp_path):
+    command = "profile", work / "targets", "--out", tmp_path / "profile", "--seconds=1", *TINY_FLAGS
+    result = ttn(*command, "--json").json
+    assert json.loads((tmp_path / "profile/profile.json").read_text()) == {"format": 1, **result}
+    ending = (tmp_path / "profile/profile.txt").read_text().splitlines()
+    assert [line.split()[0] for line in ending if line.split(":")[0].isalpha()][-3:] == ["Limit:", "Flags:", "Time:"]
+    assert Image.open(tmp_path / "profile/profile.png").width > 1000
+    events = json.loads((tmp_path / "profile/trace.json").read_text())["traceEvents"]
+    assert {"load", "conv1", "fc7", "backward", "optimiser"} <= {event["name"] for event in events}
+    assert ttn("train", work / "targets", "--out", tmp_path / "model", *TINY_FLAGS, *result["flags"]).status == 0
+    assert "--overwrite" in ttn(*command, "--set=model.hidden=64").err
+    assert ttn(*command, "--seconds=nan").status == 2

@@ -1,0 +1,1 @@
+"""`ttn profile`: what limits training on this machine, and what to change."""

@@ -1,0 +1,34 @@
+"""A profile's folder: the table, the JSON, the plot and the trace."""
+
+from typing import Any
+
+from ttn_fast.artefact import FORMAT
+from ttn_fast.devices import naming_what_to_lower
+from ttn_fast.errors import InputError
+from ttn_fast.files import PathLike, write_json
+from ttn_fast.output import Plan, open_output
+from ttn_fast.profile import plot, table
+from ttn_fast.profile.survey import survey
+from ttn_fast.threads import process_count
+from ttn_fast.train.setup import Training
+
+_MOST_SECONDS = 3600
+
+
+@naming_what_to_lower("Lower train.batch_size")
+def write_profile(training: Training, out: PathLike, seconds: float, overwrite: bool) -> dict[str, Any]:
+    if not 0 < seconds <= _MOST_SECONDS:
+        raise InputError(f"--seconds must be above 0 and at most {_MOST_SECONDS}, not {seconds}.")
+    if process_count() > 1:
+        raise InputError("`ttn profile` measures one process. Run it without torchrun, at one process's batch size.")
+    source = training.targets.artefact
+    plan = Plan(training.settings() | {"device": str(training.device)}, {"targets": source.fingerprint})
+    with open_output(out, "profile", overwrite, reads=[source.path, training.targets.corpus.artefact.path]) as output:
+        if output.previous and (problems := plan.differences(Plan.of(output.previous))):
+            output.refuse_unless_overwriting(problems[:3])
+        profile = survey(training, seconds, output.staging)
+        write_json(output.staging / "profile.json", {"format": FORMAT, **profile})
+        (output.staging / "profile.txt").write_text("\n".join(table.lines(profile)) + "\n", encoding="utf-8")
+        plot.draw(profile, output.staging / "profile.png")
+        output.publish(plan, {})
+    return profile
