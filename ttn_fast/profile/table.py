@@ -46,7 +46,7 @@ def verdict(profile: dict[str, Any]) -> Iterator[str]:
     fastest = max(profile["step_trials"], key=lambda trial: trial.get("images_per_second", 0))
     gain = fastest["images_per_second"] / advised["alone"]["step"]
     if advised["limit"] == "step" and fastest["batch_size"] != profile["batch_size"] and gain > _GAIN_WORTH_A_MENTION:
-        yield f"train.batch_size={fastest['batch_size']} makes the step {gain:.2f}× as fast, but changes what is learned."
+        yield f"train.batch_size={fastest['batch_size']} is {gain:.2f}× as fast, but changes what is learned."
     speed = f"{profile['images_per_second']:,.0f} images/s"
     yield f"Time: {duration(profile['seconds'])} for {profile['steps']:,} steps, at {speed}."
 
