@@ -44,8 +44,8 @@ def survey(asked: Training, seconds: float, folder: Path) -> dict[str, Any]:
             steps[best_precision, size] = _step(advised.changed({"train.batch_size": size}), seconds)
 
     def run(loader: str, precision: str) -> dict[str, Any]:
-        alone = {"loader": loaders[loader], "step": steps[precision, batch_size].get("images_per_second")}
-        if alone["step"] is None:
+        alone = {"loader": loaders[loader], "step": steps[precision, batch_size].get("images_per_second", 0)}
+        if not alone["step"]:
             raise torch.OutOfMemoryError
         speed = _trial(_with(asked, loader, precision), trials.together, seconds * _TOGETHER, min(alone.values()))
         waits = alone["loader"] < alone["step"] or speed["data_wait"] > _WAIT_THAT_BLAMES_THE_LOADER

@@ -4,6 +4,7 @@ Each update writes its copy as it goes, so no step casts a weight, and gradients
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -71,7 +72,7 @@ class ApexSgd(Optimiser):
             copy.copy_(self.weights[name])
 
 
-def fused_sgd(device: torch.device) -> type[torch.optim.Optimizer]:
+def fused_sgd(device: torch.device) -> Callable[..., torch.optim.Optimizer]:
     try:
         import amp_C  # noqa: F401  (apex's CUDA extension, which a plain build leaves out)
         from apex.optimizers import FusedSGD
