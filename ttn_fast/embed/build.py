@@ -21,7 +21,7 @@ from ttn_fast.files import PathLike, as_paths
 from ttn_fast.model.settings import check_layer
 from ttn_fast.output import Plan, open_output
 from ttn_fast.progress import Progress, say
-from ttn_fast.topics.text_model import TextModel
+from ttn_fast.topics.text_model import TextModel, has_text
 
 
 def build_index(
@@ -58,9 +58,8 @@ def build_index(
             raise InputError(
                 f"No usable image in {', '.join(map(str, paths))}: {cause}. Give images, folders or a corpus."
             )
-        articles = (
-            _embed_articles(TextModel.load(trained.path), sources.corpora, output.staging) if sources.corpora else 0
-        )
+        corpora = sources.corpora if has_text(trained.path) else []
+        articles = _embed_articles(TextModel.load(trained.path), corpora, output.staging) if corpora else 0
 
         summary = {"rows": images.rows, "dimensions": images.dimensions[layer], "layer": layer, "articles": articles}
         summary |= {"skipped": pictures - images.rows, "other_files": other_files}

@@ -17,7 +17,7 @@ from ttn_fast.errors import InputError
 from ttn_fast.files import PathLike
 from ttn_fast.retrieve.nearest import Nearest
 from ttn_fast.tables import TableReader
-from ttn_fast.topics.text_model import TextModel, measure
+from ttn_fast.topics.text_model import TextModel, measure, require_text
 
 if TYPE_CHECKING:
     import torch
@@ -122,6 +122,7 @@ class Searcher:
         if find not in ("images", "articles"):
             raise InputError(f"--find must be images or articles, not {find!r}.")
         if find not in self._tables:
+            require_text(self.model.path)
             raise InputError(
                 f"{self.index.path} holds no articles. Embed a corpus, as `ttn ingest` writes it, to find articles."
             )

@@ -28,9 +28,22 @@ def files(folder: Path) -> list[str]:
     return [_DESCRIPTION, _WORDS, _FORMS, *(f"{name}.npy" for name in _description(folder)["arrays"])]
 
 
+def has_text(folder: Path) -> bool:
+    """False for an imported MODEL."""
+    return (folder / _DESCRIPTION).exists()
+
+
+def require_text(folder: Path) -> None:
+    if not has_text(folder):
+        raise InputError(
+            f"{folder} has no text side: it was imported from a .caffemodel, which holds no words or topic model. "
+            "It embeds images and searches them by --image. For texts and articles, train a model with `ttn run`."
+        )
+
+
 def measure(folder: Path) -> str:
     """What texts and images are compared by: kl or cosine."""
-    return _SPACES[_description(folder)["method"]].measure
+    return _SPACES[_description(folder)["method"]].measure if has_text(folder) else "kl"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,4 +116,5 @@ class TextModel:
 
 
 def _description(folder: Path) -> dict[str, Any]:
+    require_text(folder)
     return json.loads((folder / _DESCRIPTION).read_text(encoding="utf-8"))
