@@ -70,7 +70,8 @@ class Artefact:
 
     def input(self, kind: Kind) -> "Artefact":
         """The artefact that this one was made from, refused if it has changed since."""
-        link = self.inputs[kind]
+        if not (link := self.inputs.get(kind)):
+            raise InputError(f"{self.path} was imported, so it has no {kind}. Give a model that `ttn train` wrote.")
         path = Path(os.path.normpath(self.path.resolve() / link["path"]))
         if not path.exists():
             raise InputError(f"{self.path} needs its {kind} at {path}, which is gone. Move the two folders together.")
