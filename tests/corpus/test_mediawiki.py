@@ -65,6 +65,14 @@ def test_parts_make_one_corpus_which_notices_new_images(tmp_path, ttn):
     assert ttn(*command, "--overwrite", "--json").json["images"] == 2
 
 
+def test_a_folder_stands_for_the_parts_in_it(tmp_path):
+    picture(tmp_path / "images/A.jpg")
+    write(tmp_path / "wiki-multistream-index.txt.bz2", bz2.compress(b"6:1:A"))
+    write(tmp_path / "wiki1.xml-p1p9.bz2-rss.xml", "<rss/>")
+    parts = [write(tmp_path / f"wiki{n}.xml-p1p9.bz2", bz2.compress(XML.encode())) for n in (1, 2)]
+    assert items(tmp_path, text_only=True) == [item for part in parts for item in items(part, text_only=True)]
+
+
 def test_a_dump_without_images_says_what_it_lacks(tmp_path, ttn):
     command = ["ingest", write(tmp_path / "a.xml", XML), "--out", tmp_path / "corpus"]
     (tmp_path / "empty").mkdir()

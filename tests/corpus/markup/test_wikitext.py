@@ -21,6 +21,8 @@ TEXTS = {
     "[[:File:A.jpg|a link]] [[Medium:B.jpg|another]] [[commons:File:C.jpg|a third]]": "a link another a third",
     "[[File:Song.ogg|thumb|A song]] [[File:Flag.svg|23x15px|Flag]]": "A song",
     "a\n==References==\nb\n===Books===\nc\n==Legacy==\nd": "a\nLegacy\nd",
+    "a\n==References / External links==\nb\n==Siehe auch==\nc\n==References in film==\nd": "a\nReferences in film\nd",
+    "Albedo ({{IPA|x}}) and Lincoln ({{IPA|y}}; 1809) call f()": "Albedo and Lincoln (1809) call f()",
     "a [[b {{c|[[d}} e ]] f }} g {{h <ref>i": "a b e f g h i",
 }
 PICTURES = {

@@ -1,9 +1,17 @@
 """Markup → an article's text and pictures. What HTML and wikitext have in common is here."""
 
+import re
 from collections.abc import Iterable, Iterator
 
 ICON_SIDE = 50  # a picture shown no larger than this is an icon
-_BACK_MATTER = {"references", "footnotes", "see also", "external links", "further reading"}
+_POINTERS = (  # in English, German, French, Spanish, Portuguese, Italian, Dutch, Polish and Russian
+    "references|footnotes|see also|external links?|further reading|notes and references|references and notes|"
+    "einzelnachweise|siehe auch|weblinks|références|notes et références|voir aussi|liens externes|"
+    "referencias|véase también|enlaces externos|referências|ver também|ligações externas|"
+    "voci correlate|altri progetti|collegamenti esterni|referenties|zie ook|externe links?|"
+    r"przypisy|zobacz też|linki zewnętrzne|примечания|см\. также|ссылки"
+)
+_BACK_MATTER = re.compile(rf"({_POINTERS})(\s*(/|&|and)\s*({_POINTERS}))?", re.I)
 
 
 class TooDeep(ValueError):
@@ -22,6 +30,6 @@ def without_back_matter(lines: Iterable[str], mark: str) -> Iterator[str]:
         text = line.lstrip(mark)
         level = len(line) - len(text)
         if level and (not skipped_level or level <= skipped_level):
-            skipped_level = level if text.strip().lower() in _BACK_MATTER else 0
+            skipped_level = level if _BACK_MATTER.fullmatch(text.strip()) else 0
         if not skipped_level:
             yield text

@@ -47,6 +47,7 @@ FOLDER_READERS: dict[str, Reader] = {
     "wit": wit,
     "html": html_folder,
     "markdown": html_folder,
+    "mediawiki": mediawiki,
     "pairs": pairs,
 }
 

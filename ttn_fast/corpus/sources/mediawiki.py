@@ -1,4 +1,4 @@
-"""A MediaWiki XML dump. It has no pixels: its pictures lie in a folder, which a download can fill first."""
+"""A MediaWiki XML dump, or a folder of its parts. Its pictures lie in another folder, which a download can fill."""
 
 import os
 import re
@@ -37,7 +37,7 @@ _IMAGE_SOURCES = "Give --images FOLDER, which holds them, or add --download YOUR
 
 
 def recognises(path: Path, start: bytes) -> bool:
-    return is_dump(path)
+    return bool(_dumps(path)) if path.is_dir() else is_dump(path)
 
 
 def source(path: Path, options: ReadOptions, scratch: Path) -> Source:
@@ -46,10 +46,17 @@ def source(path: Path, options: ReadOptions, scratch: Path) -> Source:
         raise InputError(f"{path} is a MediaWiki dump, which has no images. {_IMAGE_SOURCES} Or use --text-only.")
     if folder and not folder.is_dir():
         raise InputError(f"--images {folder} is not a folder. {_IMAGE_SOURCES}")
+    if not (dumps := _dumps(path) if path.is_dir() else [path]):
+        raise InputError(f"{path} holds no MediaWiki XML dump. Name the dump itself.")
+    sites = {dump: read_site(dump) for dump in dumps}
     return Source(
-        digest([fingerprint_files(path.parent, [path]), folder and options.images_fingerprint]),
-        in_pieces(read_articles(path), lambda page: len(page[1])),
-        partial(_read_piece, path.name, read_site(path), folder),
+        digest([fingerprint_files(dumps[0].parent, dumps), folder and options.images_fingerprint]),
+        (
+            (dump.name, site, pages)
+            for dump, site in sites.items()
+            for pages in in_pieces(read_articles(dump), lambda page: len(page[1]))
+        ),
+        partial(_read_piece, folder),
         is_site=True,
         advice=f"A dump only names its images. {_IMAGE_SOURCES}" if folder else "",
     )
@@ -71,7 +78,7 @@ def download_images(
         raise InputError("--text-only uses no images, so --download has nothing to do. Leave one of them out.")
     if not folder or folder.resolve().is_relative_to(out.resolve()):
         raise InputError(f"--download needs --images FOLDER to keep the images in, outside {out}.")
-    if not (dumps := [path for path in as_archives(paths) if existing(path).is_file() and is_dump(path)]):
+    if not (dumps := [dump for path in as_archives(paths) for dump in _dumps(existing(path))]):
         raise InputError("--download gets the images of a MediaWiki XML dump, and no source is one. Leave it out.")
     for dump in dumps:
         site, fingerprint = read_site(dump), fingerprint_files(dump.parent, [dump])
@@ -79,11 +86,16 @@ def download_images(
         download(_wanted(dump, site, filters), listing, _folder_on_host(site), folder, contact, settings)
 
 
+def _dumps(path: Path) -> list[Path]:
+    files = sorted(path.glob("[!.]*.[xX][mM][lL]*")) if path.is_dir() else [path]
+    return [file for file in files if file.is_file() and is_dump(file)]
+
+
 def _wanted(dump: Path, site: Site, filters: IngestSettings) -> Iterator[str]:
     with Progress(f"articles of {dump.name}") as progress:
         for page in read_articles(dump):
             progress.advance()
-            (article,) = _read_piece(dump.name, site, None, [page])
+            (article,) = _read_piece(None, (dump.name, site, [page]))
             if isinstance(article, Article) and len(article.text.split()) >= filters.min_words:
                 pictures = [p for p in article.pictures if p.original.format == "JPEG" or not filters.jpeg_only]
                 yield from filter(is_file_name, (picture.name for picture in pictures))
@@ -96,7 +108,8 @@ def _folder_on_host(site: Site) -> str:
     return f"wikipedia/{site.language}" if re.fullmatch("[a-z-]+", site.language) else "wikipedia/commons"
 
 
-def _read_piece(source: str, site: Site, folder: Path | None, pages: list[tuple[str, str]]) -> Iterator[Item]:
+def _read_piece(folder: Path | None, piece: tuple[str, Site, list[tuple[str, str]]]) -> Iterator[Item]:
+    source, site, pages = piece
     for title, wikitext in pages:
         if len(wikitext) > MAX_TEXT:
             yield Dropped("article", title, source, "text_too_long", f"over {MAX_TEXT:,} characters")
