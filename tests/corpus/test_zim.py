@@ -117,7 +117,8 @@ def test_real_archives(parts, data):
     assert (ray.pictures[0].name, ray.pictures[0].original) == ("I/m/Ray_Charles_(cropped).jpg", ("JPEG", (474, 474)))
     for furniture in "[1]", "This article is issued from", "VIAF", "Retrieved 20":
         assert [name for name, article in articles.items() if furniture in article.text] == []
-    assert not any("Flag_of" in image.name for article in articles.values() for image in article.pictures)
+    names = [image.name for article in articles.values() for image in article.pictures]
+    assert [name for name in names if "Flag_of" in name or name.endswith(".ogg")] == []
     assert [article.text for article in items(data / "formats/small_nons.zim")] == ["Test ZIM file"]
 
 
@@ -134,3 +135,11 @@ def test_a_missing_part_is_named(parts, ttn, tmp_path, lost):
     parts[lost].unlink()
     refused = ttn("ingest", parts[0].parent, "--out", tmp_path / "corpus")
     assert refused.status == 2 and parts[lost].name in refused.err and "missing" in refused.err
+
+
+def test_a_split_archive_becomes_a_model_that_can_be_searched(parts, ttn, tmp_path):
+    flags = [f"--set={name}={value}" for name, value in TINY.items()]
+    result = ttn("run", *parts, "--out", tmp_path / "out", *flags, "--json").json
+    assert result["ingest"] == {"articles": 61, "images": 101, "dropped": {"no_image": 24}}
+    found = ttn("search", tmp_path / "out/index", "--text", "jazz saxophone", "--json").json["results"]
+    assert len(found) == 10 and all(hit["name"].startswith("I/m/") for hit in found)

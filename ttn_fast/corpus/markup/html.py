@@ -27,7 +27,7 @@ _NOT_ARTICLE = f""":is(
     [role=doc-endnotes], [role=doc-bibliography], [role=doc-noteref],
     .navbox, .vertical-navbox, .succession-box, .hatnote, .ambox, .mbox-small, .sistersitebox, .side-box, .portalbox,
     .asbox, .noprint, .catlinks, .printfooter, .mw-editsection, .mwe-math-element, .flagicon,
-    img[src*=fileicon-], .zim-footer, {_KIWIX_FOOTER}
+    img[src*=fileicon-], img[data-file-type=audio], .zim-footer, {_KIWIX_FOOTER}
 ):not(a.reference, span.reference)"""  # Sphinx calls its ordinary links references
 _HEADINGS = "h1, h2, h3, h4, h5, h6"
 _BLOCKS = (
