@@ -4,7 +4,7 @@ import sys
 
 import pytest
 from libzim.writer import Creator, Hint, Item, StringProvider
-from tiny import items, picture, read_jsonl
+from tiny import TINY_FLAGS, items, picture, read_jsonl
 
 from ttn_fast import InputError
 from ttn_fast.artefact import Artefact
@@ -138,8 +138,7 @@ def test_a_missing_part_is_named(parts, ttn, tmp_path, lost):
 
 
 def test_a_split_archive_becomes_a_model_that_can_be_searched(parts, ttn, tmp_path):
-    flags = [f"--set={name}={value}" for name, value in TINY.items()]
-    result = ttn("run", *parts, "--out", tmp_path / "out", *flags, "--json").json
+    result = ttn("run", *parts, "--out", tmp_path / "out", *TINY_FLAGS, "--json").json
     assert result["ingest"] == {"articles": 61, "images": 101, "dropped": {"no_image": 24}}
     found = ttn("search", tmp_path / "out/index", "--text", "jazz saxophone", "--json").json["results"]
     assert len(found) == 10 and all(hit["name"].startswith("I/m/") for hit in found)
