@@ -83,6 +83,7 @@ def test_a_dump_without_images_says_what_it_lacks(tmp_path, ttn):
 
 
 BROKEN = {
+    "is empty": "",
     "cut off or damaged after the page 'Diskussion:Boot'": XML[:-30],
     "cut off or damaged before its first page": bz2.compress(XML.encode())[:-30],
     "DOCTYPE": '<!DOCTYPE mediawiki [<!ENTITY a "b">]>' + dump(page("&a;", "Text")),

@@ -9,7 +9,7 @@ from tiny import items, picture, read_jsonl, write_jsonl
 
 import ttn_fast
 from ttn_fast import InputError
-from ttn_fast.corpus.sources.base import Article, Dropped
+from ttn_fast.corpus.sources.base import Article, Dropped, inside
 
 
 def lay_out(root, files):
@@ -25,6 +25,11 @@ def outline(path, **options):
     found = items(path, **options)
     articles = {item.name: (item.text, [p.name for p in item.pictures]) for item in found if isinstance(item, Article)}
     return articles, {item.name: item.reason for item in found if isinstance(item, Dropped)}
+
+
+@pytest.mark.parametrize("name", ["a\0.jpg", "half an emoji \ud83d.jpg"])
+def test_a_name_that_no_file_can_have_is_missing(name, tmp_path):
+    assert inside(tmp_path, name).reason == "missing_image"
 
 
 def metadata(english, german=""):
@@ -62,6 +67,8 @@ def test_imageclef(clef, tmp_path):
             "images/1/6.jpg": "no_text",
         },
     )
+    for file in list(clef.glob("metadata/*/*")):
+        file.rename(file.with_suffix(".XML"))
     (clef / "text").rename(clef / "_text")
     (clef / "images").rename(tmp_path / "other disk")
     (clef / "images").symlink_to(tmp_path / "other disk")

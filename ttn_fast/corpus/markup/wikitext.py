@@ -20,7 +20,7 @@ _OPAQUE = re.compile(rf"<!--|<({_SILENT}|syntaxhighlight|source|nowiki|pre|galle
 _URL = r"(?:https?:|ftp:|(?<=\[))//[^\s\[\]{}<>|]*+"
 _WEB_LINK = re.compile(rf"\[{_URL}((?:[^\[\]\n]|\[\[[^\[\]]*+\]\])*+)\]")
 _BARE_URL = re.compile(r"https?://\S*")
-_EMPTIED = re.compile(r" \([ ,;]*+\)|(?<=\()[ ,;]++")  # what a template that gave no text leaves behind
+_EMPTIED = re.compile(r" \((?:[ ,;]*+(\))|[ ,;]++)")  # what a template that gave no text leaves behind
 _BRACKET = re.compile(r"(\{\{|\}\}|\[\[(?!\[)|\]\])")
 _LANGUAGE = re.compile(r"[a-z]{2,3}(-[a-z]+)*|simple")
 _PICTURE = re.compile(r"\.(jpe?g|png|gif|webp|tiff?|svg)\Z", re.I)
@@ -51,7 +51,7 @@ def read_wikitext(wikitext: str, namespaces: Mapping[int, str]) -> tuple[str, li
     flat = page.flatten(_WEB_LINK.sub(r"\1", "".join(_without_opaque_tags(wikitext))))
     lines = without_back_matter(map(_plain_line, _TAG.sub(" ", _UNSEEN.sub("", flat)).split("\n")), "=")
     text = _unescape(_BARE_URL.sub("", "\n".join(lines)))
-    return tidy(_EMPTIED.sub("", text).split("\n")), list(page.pictures)
+    return tidy(_EMPTIED.sub(lambda match: "" if match[1] else " (", text).split("\n")), list(page.pictures)
 
 
 def is_file_name(name: str) -> bool:

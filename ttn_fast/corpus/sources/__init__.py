@@ -79,6 +79,8 @@ def _recognise(path: Path, readers: dict[str, Reader]) -> str:
     for format, reader in readers.items():
         if reader.recognises(path, start):
             return format
+    if not start:
+        raise InputError(f"{path} is empty. Download or export it again.")
     raise InputError(
         f"{path} is in no format that ingest reads: {', '.join(FILE_READERS | FOLDER_READERS)}. "
         "Export or unpack it to one of those, or name its format with --format."

@@ -179,9 +179,10 @@ def shards(path: Path, suffixes: tuple[str, ...]) -> list[Path]:
 
 def inside(folder: Path, name: str) -> Path | Missing:
     """The file that a page or a record names, unless `..`, an absolute path or a link leads out of `folder`."""
-    if "\0" in name:
+    try:
+        path = Path(os.path.realpath(folder / name))
+    except ValueError:  # a NUL, or a character that the file system's encoding lacks
         return Missing("missing_image", "no file can have this name")
-    path = Path(os.path.realpath(folder / name))
     is_inside = path.is_relative_to(os.path.realpath(folder))
     return path if is_inside else Missing("outside_source", f"it lies outside {folder.name or 'the source'}")
 

@@ -30,7 +30,7 @@ _Illustrated = tuple[str, list[tuple[str, str]]]  # an article's path, and its i
 
 
 def recognises(path: Path, start: bytes) -> bool:
-    return any(path.glob("metadata/*/*.xml"))
+    return any(path.glob("metadata/*/*.[xX][mM][lL]"))
 
 
 def source(path: Path, options: ReadOptions, scratch: Path) -> Source:
