@@ -29,7 +29,6 @@ def one_round(path: Path) -> dict[str, float]:
         "parsing": parsed - listed,
         "articles": len(articles),
         "text_mb": sum(len(article.text.encode()) for article in articles) / 1e6,
-        "file_mb": path.stat().st_size / 1e6,
     }
 
 

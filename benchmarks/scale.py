@@ -11,7 +11,6 @@ evict.
 import argparse
 import json
 import random
-import subprocess
 import sys
 import time
 from collections import defaultdict
