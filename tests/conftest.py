@@ -47,6 +47,14 @@ def work(source, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def vector_work(source, tmp_path_factory):
+    """The same on word vectors, barely trained."""
+    out = tmp_path_factory.mktemp("vector_work")
+    ttn_fast.run(source, out, settings=TINY | {"topics.method": "word2vec"}, device="cpu")
+    return out
+
+
+@pytest.fixture(scope="session")
 def host_gpu(tmp_path_factory):
     if platform.system() != "Linux" or not shutil.which("g++"):
         pytest.skip("the CUDA sources are built for the host with g++ on Linux")

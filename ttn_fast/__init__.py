@@ -21,9 +21,11 @@ if TYPE_CHECKING:
     from ttn_fast.pipeline import profile_training as profile_training
     from ttn_fast.pipeline import run as run
     from ttn_fast.pipeline import train_model as train_model
+    from ttn_fast.report.build import write_report as write_report
     from ttn_fast.retrieve.annotate import annotate as annotate
     from ttn_fast.retrieve.search import search as search
     from ttn_fast.retrieve.searcher import Searcher as Searcher
+    from ttn_fast.serve.server import serve_index as serve_index
     from ttn_fast.threads import set_threads as set_threads
 
 _MODULES = {
@@ -45,9 +47,11 @@ _MODULES = {
     "profile_training": "pipeline",
     "run": "pipeline",
     "search": "retrieve.search",
+    "serve_index": "serve.server",
     "set_threads": "threads",
     "sigmoid_cross_entropy": "kernels.sigmoid_cross_entropy",
     "train_model": "pipeline",
+    "write_report": "report.build",
 }
 
 __all__ = list(_MODULES)

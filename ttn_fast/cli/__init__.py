@@ -6,7 +6,22 @@ from typing import Any
 
 import click
 
-from ttn_fast.cli import annotate, demo, doctor, embed, evaluate, importing, ingest, profile, run, search, topics, train
+from ttn_fast.cli import (
+    annotate,
+    demo,
+    doctor,
+    embed,
+    evaluate,
+    importing,
+    ingest,
+    profile,
+    report,
+    run,
+    search,
+    serve,
+    topics,
+    train,
+)
 from ttn_fast.errors import InputError, TrainingError
 from ttn_fast.progress import say
 
@@ -28,7 +43,22 @@ class _Commands(click.Group):
     cls=_Commands,
     commands=[
         module.command
-        for module in (demo, run, ingest, topics, train, embed, search, annotate, evaluate, profile, importing, doctor)
+        for module in (
+            demo,
+            run,
+            ingest,
+            topics,
+            train,
+            embed,
+            search,
+            serve,
+            annotate,
+            evaluate,
+            report,
+            profile,
+            importing,
+            doctor,
+        )
     ],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True, "max_content_width": 110},
 )

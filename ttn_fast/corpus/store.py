@@ -4,7 +4,7 @@ import copy
 import hashlib
 import mmap
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
@@ -14,7 +14,7 @@ import numpy as np
 
 from ttn_fast.artefact import Artefact
 from ttn_fast.errors import InputError
-from ttn_fast.tables import TableWriter, read_rows
+from ttn_fast.tables import TableReader, TableWriter, read_rows
 
 SHARD_BYTES = 2**30
 DROP_LOG = "dropped.jsonl"
@@ -82,6 +82,9 @@ class Corpus:
 
     def images(self) -> Iterator[dict[str, str]]:
         return read_rows(self.artefact.path / _IMAGES, IMAGE_COLUMNS)
+
+    def take_images(self, images: Sequence[int]) -> list[dict[str, str]]:
+        return TableReader(self.artefact.path / _IMAGES).take(images)
 
     @cached_property
     def _shards(self) -> list[mmap.mmap]:

@@ -1,0 +1,127 @@
+import shutil
+
+import pytest
+from browsing import MARKUP, chromium, overflows, tab
+from selectolax.lexbor import LexborHTMLParser
+from tiny import TINY, contents, picture, read_jsonl, write_jsonl
+
+import ttn_fast
+from ttn_fast.corpus.store import Corpus
+from ttn_fast.report import units
+
+FIGURES = ["topics", "by-text", "by-layer", "units", "filters"]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def coarse_occlusion():
+    """For speed. test_figures.py has the real one."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(units, "STRIDE", 50)
+        yield
+
+
+@pytest.fixture(scope="module")
+def marked_up(source, tmp_path_factory):
+    """The report of a run whose titles, credits, links and dropped names all hold markup."""
+    folder = tmp_path_factory.mktemp("report")
+    rows = [
+        {"title": f"{number}{MARKUP}", "text": row["text"], "image": str(source.parent / row["image"])}
+        | {"url": "javascript:alert(1)" if number % 2 else f'https://example.org/"{MARKUP}'}
+        | {"license": MARKUP, "artist": "x" * 300}
+        for number, row in enumerate(read_jsonl(source)[:18])
+    ]
+    rows.append({"title": "Lost", "text": "boat", "image": f"{MARKUP}.jpg"})
+    ttn_fast.run(write_jsonl(folder / "a.jsonl", rows), folder / "out", settings=TINY, device="cpu")
+    assert ttn_fast.write_report(folder / "out", texts=f"boat {MARKUP}", device="cpu")["not_shown"] == {}
+    return folder / "out/report.html"
+
+
+def parsed(path):
+    return LexborHTMLParser(path.read_text(encoding="utf-8"))
+
+
+def text(page, selector):
+    return " ".join(page.css_first(selector).text().split())
+
+
+def shown(page):
+    return [figure for figure in FIGURES if page.css(f"#{figure} img")]
+
+
+def test_it_has_every_figure_and_users_text_stays_text(marked_up):
+    page = parsed(marked_up)
+    assert (shown(page), len(page.css("#curves polyline")) >= 4) == (FIGURES, True)
+    assert "all 18 distinct pictures" in text(page, ".note")
+    assert "1 missing_image" in text(page, "#drops")
+    assert all(MARKUP in text(page, part) for part in ("#drops", "#credits", "#by-text h3", "figcaption"))
+    assert not page.css("script, [onerror], link")
+    assert all(image.attributes["src"].startswith("data:image/") for image in page.css("img"))
+    assert all(link.attributes["href"].startswith(("#", "https://")) for link in page.css("a"))
+    assert len(page.css("#credits li")) == len({image.attributes["alt"] for image in page.css("img[title]")})
+
+
+def test_a_browser_shows_it_alone_and_it_fits_a_phone(marked_up):
+    with chromium() as browser, tab(browser, marked_up.as_uri(), viewport={"width": 340, "height": 700}) as page:
+        page.evaluate("document.querySelectorAll('details').forEach(details => details.open = true)")
+        assert page.evaluate("Math.min(...[...document.images].map(image => image.naturalWidth))") == 11
+        assert not overflows(page)
+
+
+def test_it_reads_only_its_sample_says_so_and_repeats_itself(ttn, work, tmp_path, monkeypatch):
+    read, jpeg = set(), Corpus.jpeg
+    monkeypatch.setattr(Corpus, "jpeg", lambda corpus, image: read.add(image) or jpeg(corpus, image))
+    command = ["report", work, "--out", out := tmp_path / "new/a.html", "--sample", 7]
+    result, first = ttn(*command, "--json").json, out.read_bytes()
+    assert (result["sample"], result["images"], len(read)) == (7, 60, 7)
+    assert "a random sample: 7 of 60 pictures" in text(parsed(out), ".note")
+    assert ("7 of 60 images" in ttn(*command).out, out.read_bytes()) == (True, first)
+
+
+def test_word_vectors_have_no_topics_and_one_picture_is_enough(vector_work, tmp_path):
+    result = ttn_fast.write_report(vector_work, out := tmp_path / "a.html", sample=1)
+    assert (list(result["not_shown"]), shown(parsed(out))) == (["topics"], ["by-text", "by-layer", "filters"])
+    assert "word2vec, whose dimensions are not topics" in text(parsed(out), "#topics")
+
+
+def test_a_model_alone_or_with_an_index_shows_what_it_can(work, tmp_path):
+    model = shutil.copytree(work / "model", tmp_path / "model")
+    assert "which is gone" in ttn_fast.write_report(model)["not_shown"]["by_layer"]
+    assert shown(parsed(model / "report.html")) == ["filters"]
+
+    photos = [picture(tmp_path / f"photos/{number}.png", number) for number in range(6)]
+    ttn_fast.build_index(model, photos, tmp_path / "index")
+    photos[0].unlink()
+    for folder in (tmp_path, tmp_path / "index"):
+        assert ttn_fast.write_report(folder)["sample"] == 5
+        page = parsed(folder / "report.html")
+        assert shown(page) == FIGURES[1:]
+        assert "cannot be read any more: 1." in text(page, ".note")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("gone", "gone does not exist"),
+        ("corpus", "holds the output of `ttn ingest`"),
+        ("mine.html", "has no manifest.json"),
+        (". --out mine.html", "not a report"),
+        (". --out corpus", "not a file"),
+        (". --out new/a.html --text quokka", "does not know quokka"),
+        (". --sample 0", "from 1 to 20,000"),
+        (". --seed -1", "0 or more"),
+        (". --out new/a.html --device tpu", "The device must be"),
+    ],
+)
+def test_bad_input_exits_2_and_writes_nothing(ttn, work, tmp_path, monkeypatch, arguments, message):
+    monkeypatch.chdir(folder := shutil.copytree(work, tmp_path / "work"))
+    (folder / "mine.html").write_text("<p>Mine")
+    before, finished = contents(folder), ttn("report", *arguments.split())
+    assert (finished.status, contents(folder), (folder / "new").exists()) == (2, before, False)
+    assert message in finished.err
+
+
+def test_a_damaged_log_is_named(ttn, work, tmp_path):
+    model = shutil.copytree(work / "model", tmp_path / "model")
+    (model / "metrics.jsonl").write_text('{"step": 1, "lo')
+    finished = ttn("report", model)
+    assert (finished.status, "metrics.jsonl is damaged" in finished.err) == (2, True)

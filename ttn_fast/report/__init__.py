@@ -1,0 +1,1 @@
+"""A run → one HTML file with the paper's figures for it."""

@@ -1,0 +1,88 @@
+"""`ttn report`."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from ttn_fast.embed.model import new_encoder
+from ttn_fast.errors import InputError
+from ttn_fast.files import PathLike, atomic
+from ttn_fast.model.bundle import load_network
+from ttn_fast.report import html, logs, neighbours, topics, units
+from ttn_fast.report.run import NotApplicable, Run
+from ttn_fast.report.sample import Sample, draw_sample
+
+MOST_PICTURES, MOST_TEXTS = 20_000, 50
+
+
+def write_report(
+    folder: PathLike,
+    out: PathLike | None = None,
+    *,
+    texts: str | Iterable[str] = (),
+    sample: int = 2000,
+    device: str = "auto",
+    seed: int = 0,
+    overwrite: bool = False,
+) -> dict[str, Any]:
+    """Draw the figures of what `ttn run` wrote, of a MODEL or of an INDEX, in one HTML file."""
+    queries = [texts] if isinstance(texts, str) else list(texts)
+    _check(sample, queries, seed)
+    run, path = Run(Path(folder)), Path(folder, "report.html") if out is None else Path(out)
+    neighbours.check_texts(run, queries)
+    _check_replaceable(path, overwrite)
+
+    network = load_network(run.model)
+    figures = {
+        "curves": _or_why_not(logs.curves, run),
+        "drops": _or_why_not(logs.drops, run),
+        "filters": _or_why_not(units.filters, run, network),
+    }
+    encoder = new_encoder(run.model, device, "auto", network)
+    drawn = _or_why_not(draw_sample, run, encoder, sample, seed)
+    for name, figure in {
+        "topics": partial(topics.topics, seed=seed),
+        "by_text": partial(neighbours.by_text, texts=queries),
+        "by_layer": neighbours.by_layer,
+        "units": partial(units.units, encoder=encoder),
+    }.items():
+        figures[name] = _or_why_not(figure, run, drawn) if isinstance(drawn, Sample) else drawn
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with atomic(path) as temporary:
+        temporary.write_text(html.render(run=run, sample=drawn, **figures), encoding="utf-8")
+    return {
+        "report": str(path),
+        "bytes": path.stat().st_size,
+        "images": drawn.total if isinstance(drawn, Sample) else 0,
+        "sample": len(drawn.pictures) if isinstance(drawn, Sample) else 0,
+        "pretrained": run.pretrained,
+        "not_shown": {name: str(why) for name, why in figures.items() if isinstance(why, NotApplicable)},
+    }
+
+
+def _check(sample: int, texts: list[str], seed: int) -> None:
+    if not 1 <= sample <= MOST_PICTURES:
+        raise InputError(f"--sample must be from 1 to {MOST_PICTURES:,}, not {sample}.")
+    if len(texts) > MOST_TEXTS:
+        raise InputError(f"A report takes up to {MOST_TEXTS} texts, not {len(texts):,}.")
+    if seed < 0:
+        raise InputError(f"The seed must be 0 or more, not {seed}.")
+
+
+def _check_replaceable(path: Path, overwrite: bool) -> None:
+    """An earlier report is replaced without asking, since the run can give it again."""
+    if path.exists() and not path.is_file():
+        raise InputError(f"{path} is not a file. Give --out a name such as {path / 'report.html'}.")
+    if path.exists() and not overwrite:
+        with path.open("rb") as file:
+            if html.SIGNATURE.encode() not in file.read(512):
+                raise InputError(f"{path} is not a report. Choose another --out, or add --overwrite.")
+
+
+def _or_why_not(figure: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return figure(*arguments)
+    except NotApplicable as why:
+        return why

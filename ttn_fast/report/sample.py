@@ -1,0 +1,106 @@
+"""The pictures that the figures choose from. Only these are read and embedded, however large the corpus."""
+
+import io
+from dataclasses import dataclass
+from functools import partial
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from ttn_fast.corpus.pictures import SIDE
+from ttn_fast.corpus.store import IMAGE_COLUMNS
+from ttn_fast.embed.encoder import Encoder
+from ttn_fast.embed.inputs import Entry
+from ttn_fast.embed.model import refuse_unusable
+from ttn_fast.embed.originals import row_picture
+from ttn_fast.errors import InputError
+from ttn_fast.model.settings import LAYERS
+from ttn_fast.progress import Progress
+from ttn_fast.report.run import NotApplicable, Run
+from ttn_fast.retrieve.searcher import Searcher
+from ttn_fast.threads import map_ahead
+
+
+@dataclass(frozen=True, eq=False)
+class Picture:
+    row: dict[str, Any]  # its name, article and licence
+    jpeg: bytes
+
+    @property
+    def title(self) -> str:
+        name = self.row["title"] or PurePath(self.row["name"]).name
+        return f"{name} at {self.row['time']:g} s" if "time" in self.row else name
+
+    def open(self) -> Image.Image:
+        return Image.open(io.BytesIO(self.jpeg))
+
+
+@dataclass(frozen=True)
+class Sample:
+    """In random order, so that the first few are a fair choice of examples."""
+
+    pictures: list[Picture]
+    total: int
+    is_whole: bool
+    unreadable: int
+    targets: np.ndarray | None  # of each picture's article
+    features: dict[str, np.ndarray]
+
+    def take(self, places: np.ndarray) -> list[Picture]:
+        return [self.pictures[place] for place in places]
+
+
+def draw_sample(run: Run, encoder: Encoder, count: int, seed: int) -> Sample:
+    """A picture that several articles use stands once, or it would be its own nearest neighbour."""
+    if run.index:
+        numbers = draw(total := run.index.count(), count, seed)
+        rows = run.index.rows(numbers.tolist())
+        jpegs = _from_index(run.index, rows)
+    elif run.targets:
+        corpus = run.targets.corpus
+        corpus.will_need(numbers := draw(total := len(corpus), count, seed))
+        rows, jpegs = corpus.take_images(numbers.tolist()), list(map(corpus.jpeg, numbers))
+    else:
+        raise NotApplicable(f"{run.why_no_corpus} For pictures, run `ttn embed` and report on its INDEX.")
+    if not (distinct := {jpeg: place for place, jpeg in enumerate(jpegs) if jpeg}):
+        raise NotApplicable("None of the index's pictures can be read any more. Run `ttn embed` again.")
+    pictures = [Picture(dict.fromkeys(IMAGE_COLUMNS, "") | rows[place], jpeg) for jpeg, place in distinct.items()]
+    targets = run.targets.of_images(numbers[list(distinct.values())]) if run.targets and not run.index else None
+    return Sample(pictures, total, total <= count, jpegs.count(b""), targets, _features(encoder, pictures))
+
+
+def draw(total: int, count: int, seed: int) -> np.ndarray:
+    return np.random.default_rng(seed).choice(total, min(count, total), replace=False)
+
+
+def largest(values: np.ndarray, count: int) -> np.ndarray:
+    return np.argsort(-values, kind="stable")[:count]
+
+
+def _from_index(index: Searcher, rows: list[dict[str, Any]]) -> list[bytes]:
+    """Empty for a picture that is gone."""
+
+    def read(row: dict[str, Any]) -> bytes:
+        try:
+            row_picture(index.index.path, row).resize((SIDE, SIDE)).save(jpeg := io.BytesIO(), "JPEG", quality=90)
+        except InputError:
+            return b""
+        return jpeg.getvalue()
+
+    jpegs = []
+    with Progress("read", len(rows)) as progress:
+        for jpeg in map_ahead(read, rows):
+            jpegs.append(jpeg)
+            progress.advance()
+    return jpegs
+
+
+def _features(encoder: Encoder, pictures: list[Picture]) -> dict[str, np.ndarray]:
+    entries, batches = (Entry(picture.row, partial(bytes, picture.jpeg)) for picture in pictures), []
+    with Progress("embed", len(pictures)) as progress:
+        for done, vectors in encoder.encode(entries, LAYERS, refuse_unusable):
+            batches.append(vectors)
+            progress.advance(len(done))
+    return {layer: np.concatenate([batch[layer] for batch in batches]) for layer in LAYERS}

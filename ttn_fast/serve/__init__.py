@@ -1,0 +1,1 @@
+"""INDEX → a search page and its JSON API."""

@@ -1,0 +1,95 @@
+"""What the API says about an index. Only the columns named here leave the server."""
+
+import io
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+
+from ttn_fast.embed.originals import row_picture
+from ttn_fast.errors import InputError
+from ttn_fast.files import storable
+from ttn_fast.retrieve.examples import example_queries
+from ttn_fast.retrieve.searcher import Answer, Searcher
+
+_COLUMNS = ("row", "name", "distance", "title", "url", "image_url", "license", "artist", "time")
+_THUMBNAIL = 480
+_TOPICS, _LEAST_WEIGHT, _WORDS_OF_A_TOPIC, _NEAREST_WORDS, _EXAMPLES = 4, 0.03, 4, 8, 6
+
+
+class Answers:
+    """Making it runs a first query, so that no visitor waits for the index to load."""
+
+    def __init__(self, searcher: Searcher) -> None:
+        self.searcher = searcher
+        self._why_no_text = _why_no_text(searcher)
+        self._text_model = None if self._why_no_text else searcher.text_model
+        self._examples: list[str] = []
+        if self._text_model:
+            self._topic_words = cache(partial(self._text_model.topic_words, count=_WORDS_OF_A_TOPIC))
+            pictures = (searcher.vectors()[row] for row in self._random_rows(100))
+            self._examples = example_queries(self._text_model, pictures, _EXAMPLES)
+        searcher.by_row(0)
+        for text in self._examples[:1]:
+            searcher.by_text(text)
+
+    def about(self) -> dict[str, Any]:
+        searcher = self.searcher
+        path = searcher.index.path.resolve()
+        return {
+            "name": storable(path.parent.name if path.name == "index" else path.name),
+            "images": searcher.count(),
+            "articles": searcher.count("articles"),
+            "layers": searcher.layers,
+            "pretrained": searcher.model.summary.get("pretrained"),
+            "why_no_text": self._why_no_text,
+            "examples": self._examples,
+        }
+
+    def sample(self, count: int) -> dict[str, Any]:
+        """The same random rows each time, so that a larger `count` only adds to them."""
+        rows = self._random_rows(count)
+        return {"results": [_public(row) for row in self.searcher.rows(rows)]}
+
+    def described(self, answer: Answer, query_row: dict[str, Any] | None = None) -> dict[str, Any]:
+        """With the query's place in the text model told in words."""
+        query: dict[str, Any] = _public(query_row or {}) | {"ignored": answer.get("ignored", [])}
+        query |= {"topics": [], "words": []}
+        if self._text_model and "topics" in answer:
+            weights = np.array(answer["topics"], np.float32)
+            if answer["measure"] == "kl":
+                query["topics"] = self._main_topics(weights)
+            else:
+                query["words"] = self._text_model.nearest_words(weights, _NEAREST_WORDS)
+        return {"measure": answer["measure"], "query": query, "results": list(map(_public, answer["results"]))}
+
+    def thumbnail(self, row: int) -> bytes:
+        picture = row_picture(self.searcher.index.path, self.searcher.rows([row])[0], _THUMBNAIL)
+        picture.save(jpeg := io.BytesIO(), "JPEG", quality=85, comment=b"")
+        return jpeg.getvalue()
+
+    def _main_topics(self, weights: np.ndarray) -> list[dict[str, Any]]:
+        order = np.argsort(-weights, kind="stable")[:_TOPICS].tolist()
+        return [
+            {"topic": topic, "weight": float(weights[topic]), "words": self._topic_words(topic)}
+            for topic in order
+            if topic == order[0] or weights[topic] >= _LEAST_WEIGHT
+        ]
+
+    def _random_rows(self, count: int) -> list[int]:
+        total, random, rows = self.searcher.count(), np.random.default_rng(0), dict[int, None]()
+        while len(rows) < min(count, total):
+            rows[int(random.integers(total))] = None
+        return list(rows)
+
+
+def _why_no_text(searcher: Searcher) -> str | None:
+    try:
+        searcher.text_model, searcher.vectors("prob")
+    except InputError as why:
+        return storable(str(why))
+    return None
+
+
+def _public(row: dict[str, Any]) -> dict[str, Any]:
+    return {column: row[column] for column in _COLUMNS if column in row}
