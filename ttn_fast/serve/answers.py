@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from ttn_fast.embed.originals import row_picture
-from ttn_fast.errors import InputError
 from ttn_fast.files import storable
 from ttn_fast.retrieve.examples import example_queries
 from ttn_fast.retrieve.searcher import Answer, Searcher
+from ttn_fast.topics.text_model import has_text
 
 _COLUMNS = ("row", "name", "distance", "title", "url", "image_url", "license", "artist", "time")
 _THUMBNAIL = 480
@@ -84,10 +84,10 @@ class Answers:
 
 
 def _why_no_text(searcher: Searcher) -> str | None:
-    try:
-        searcher.text_model, searcher.vectors("prob")
-    except InputError as why:
-        return storable(str(why))
+    if not has_text(searcher.model.path):
+        return "The model was imported, and has no text side."
+    if "prob" not in searcher.layers:
+        return f"The index holds only {', '.join(searcher.layers)}. For texts, embed with --layer prob."
     return None
 
 
