@@ -2,6 +2,7 @@ import shutil
 
 import pytest
 from browsing import MARKUP, chromium, overflows, tab
+from caffe_files import caffemodel, caffenet
 from selectolax.lexbor import LexborHTMLParser
 from tiny import TINY, contents, picture, read_jsonl, write_jsonl
 
@@ -96,6 +97,17 @@ def test_a_model_alone_or_with_an_index_shows_what_it_can(work, tmp_path):
         page = parsed(folder / "report.html")
         assert shown(page) == FIGURES[1:]
         assert "cannot be read any more: 1." in text(page, ".note")
+
+
+def test_an_imported_model_has_no_figure_of_words(work, tmp_path):
+    (tmp_path / "net.caffemodel").write_bytes(caffemodel(caffenet()))
+    ttn_fast.import_model(tmp_path / "net.caffemodel", tmp_path / "model")
+    ttn_fast.build_index(tmp_path / "model", work / "corpus", tmp_path / "index")
+    assert set(ttn_fast.write_report(tmp_path, sample=5)["not_shown"]) == {"topics", "by_text", "curves", "drops"}
+    page = parsed(tmp_path / "report.html")
+    assert (shown(page), "imported from net.caffemodel" in text(page, ".lead")) == (FIGURES[2:], True)
+    with pytest.raises(ttn_fast.InputError, match="no text side"):
+        ttn_fast.write_report(tmp_path, texts=["boat"])
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import httpx
 import numpy as np
 import pytest
 from browsing import serving
+from caffe_files import caffemodel, caffenet
 from PIL import Image
 
 import ttn_fast
@@ -140,6 +141,17 @@ def test_word_vectors_give_nearest_words_and_no_topics(vector_work):
     with serving(vector_work / "index") as client:
         answer = client.get("api/search?text=boat").json()
     assert (answer["measure"], answer["query"]["topics"], answer["query"]["words"][0]) == ("cosine", [], "boat")
+
+
+def test_an_imported_model_answers_pictures_and_refuses_words(index, tmp_path):
+    (tmp_path / "net.caffemodel").write_bytes(caffemodel(caffenet()))
+    ttn_fast.import_model(tmp_path / "net.caffemodel", tmp_path / "model")
+    ttn_fast.build_index(tmp_path / "model", index.with_name("credited"), tmp_path / "index")
+    with serving(tmp_path / "index") as client:
+        assert "no text side" in client.get("api/index").json()["why_no_text"]
+        assert "no text side" in client.get("api/search?text=boat").json()["error"]
+        answer = client.post("api/search", content=index.with_name("1.jpg").read_bytes()).json()
+    assert (answer["results"][0]["title"], answer["query"]["topics"]) == ("Harbour", [])
 
 
 def test_the_command_listens_on_loopback_and_stops_cleanly(index):

@@ -79,15 +79,20 @@ def largest(values: np.ndarray, count: int) -> np.ndarray:
     return np.argsort(-values, kind="stable")[:count]
 
 
+def as_jpeg(square: Image.Image) -> bytes:
+    """As the encoder takes it."""
+    square.save(jpeg := io.BytesIO(), "JPEG", quality=90)
+    return jpeg.getvalue()
+
+
 def _from_index(index: Searcher, rows: list[dict[str, Any]]) -> list[bytes]:
     """Empty for a picture that is gone."""
 
     def read(row: dict[str, Any]) -> bytes:
         try:
-            row_picture(index.index.path, row).resize((SIDE, SIDE)).save(jpeg := io.BytesIO(), "JPEG", quality=90)
+            return as_jpeg(row_picture(index.index.path, row).resize((SIDE, SIDE)))
         except InputError:
             return b""
-        return jpeg.getvalue()
 
     jpegs = []
     with Progress("read", len(rows)) as progress:
@@ -98,9 +103,8 @@ def _from_index(index: Searcher, rows: list[dict[str, Any]]) -> list[bytes]:
 
 
 def _features(encoder: Encoder, pictures: list[Picture]) -> dict[str, np.ndarray]:
-    entries, batches = (Entry(picture.row, partial(bytes, picture.jpeg)) for picture in pictures), []
-    with Progress("embed", len(pictures)) as progress:
-        for done, vectors in encoder.encode(entries, LAYERS, refuse_unusable):
-            batches.append(vectors)
-            progress.advance(len(done))
-    return {layer: np.concatenate([batch[layer] for batch in batches]) for layer in LAYERS}
+    entries = [Entry(picture.row, partial(bytes, picture.jpeg)) for picture in pictures]
+    return {
+        layer: np.concatenate([vectors for _, vectors in encoder.encode(entries, layer, refuse_unusable)])
+        for layer in LAYERS
+    }

@@ -2,19 +2,21 @@
 
 import itertools
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from PIL import Image
 from scipy.ndimage import gaussian_filter
 from torch import nn
 
 from ttn_fast.corpus.pictures import SIDE
 from ttn_fast.embed.encoder import Encoder
+from ttn_fast.embed.inputs import Entry
+from ttn_fast.embed.model import refuse_unusable
 from ttn_fast.progress import Progress
 from ttn_fast.report.run import NotApplicable, Run
-from ttn_fast.report.sample import Picture, Sample, largest
+from ttn_fast.report.sample import Picture, Sample, as_jpeg, largest
 
 LAYER = "fc7"
 PATCH, STRIDE = 56, 20
@@ -47,10 +49,9 @@ def units(run: Run, sample: Sample, encoder: Encoder) -> list[Unit]:
     if run.pretrained:
         raise NotApplicable(f"They would show what the pretrained backbone {run.pretrained} learned elsewhere.")
 
-    def activations(pixels: np.ndarray) -> np.ndarray:
-        return np.concatenate(
-            [encoder.features(torch.from_numpy(half), [LAYER])[LAYER] for half in np.array_split(pixels, 2)]
-        )
+    def activations(pixels_NHWC: np.ndarray) -> np.ndarray:
+        entries = (Entry({}, partial(as_jpeg, Image.fromarray(pixels))) for pixels in pixels_NHWC)
+        return np.concatenate([vectors for _, vectors in encoder.encode(entries, LAYER, refuse_unusable)])
 
     chosen, found = top_units(sample.features[LAYER]), []
     with Progress("occlusion", sum(map(len, chosen.values()))) as progress:

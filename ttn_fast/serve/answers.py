@@ -22,6 +22,7 @@ class Answers:
 
     def __init__(self, searcher: Searcher) -> None:
         self.searcher = searcher
+        self._pretrained = searcher.model.summary.get("pretrained")
         self._why_no_text = _why_no_text(searcher)
         self._text_model = None if self._why_no_text else searcher.text_model
         self._examples: list[str] = []
@@ -41,7 +42,7 @@ class Answers:
             "images": searcher.count(),
             "articles": searcher.count("articles"),
             "layers": searcher.layers,
-            "pretrained": searcher.model.summary.get("pretrained"),
+            "pretrained": self._pretrained,
             "why_no_text": self._why_no_text,
             "examples": self._examples,
         }
@@ -61,7 +62,8 @@ class Answers:
                 query["topics"] = self._main_topics(weights)
             else:
                 query["words"] = self._text_model.nearest_words(weights, _NEAREST_WORDS)
-        return {"measure": answer["measure"], "query": query, "results": list(map(_public, answer["results"]))}
+        results = [_public(row) for row in answer["results"]]
+        return {"measure": answer["measure"], "pretrained": self._pretrained, "query": query, "results": results}
 
     def thumbnail(self, row: int) -> bytes:
         picture = row_picture(self.searcher.index.path, self.searcher.rows([row])[0], _THUMBNAIL)
