@@ -48,15 +48,18 @@ def test_the_estimated_frequencies_are_near_the_counted_ones(run, sample):
         assert word.overall == pytest.approx(counts[vocabulary.words.index(word.text)] / counts.sum(), rel=0.2)
 
 
-def test_neighbours_are_those_that_a_search_finds(run, sample, work, tmp_path):
-    ttn_fast.build_index(work / "model", work / "corpus", tmp_path, layer="prob,fc7,fc6,pool5", device="cpu")
+@pytest.mark.parametrize("layer", ["prob", "fc7", "fc6", "pool5"])
+def test_neighbours_are_those_that_a_search_finds(run, sample, work, tmp_path, layer):
+    ttn_fast.build_index(work / "model", work / "corpus", tmp_path, layer=layer, device="cpu")
     searcher = Searcher(tmp_path)
-    assert names(neighbours.by_text(run, sample, ["boat"])["boat"]) == names(searcher.by_text("boat", k=12))
     rows = {row["name"]: row["row"] for row in searcher.rows(range(60))}
     for query, by_layer in neighbours.by_layer(run, sample):
-        assert list(by_layer) == ["prob", "fc7", "fc6", "pool5"]
-        for layer, found in by_layer.items():
-            assert names(found) == names(searcher.by_row(rows[query.row["name"]], k=4, layer=layer))
+        assert names(by_layer[layer]) == names(searcher.by_row(rows[query.row["name"]], k=4))
+
+
+def test_a_text_s_pictures_are_those_that_a_search_finds(run, sample, work):
+    expected = ttn_fast.search(work / "index", text="boat", k=12)
+    assert names(neighbours.by_text(run, sample, ["boat"])["boat"]) == names(expected)
 
 
 def test_occlusion_finds_where_a_unit_looks():

@@ -89,11 +89,11 @@ def test_a_model_alone_or_with_an_index_shows_what_it_can(work, tmp_path):
     assert "which is gone" in ttn_fast.write_report(model)["not_shown"]["by_layer"]
     assert shown(parsed(model / "report.html")) == ["filters"]
 
-    photos = [picture(tmp_path / f"photos/{number}.png", number) for number in range(6)]
+    photos = [picture(tmp_path / f"photos/{number}.png", number) for number in range(8)]
     ttn_fast.build_index(model, photos, tmp_path / "index")
     photos[0].unlink()
     for folder in (tmp_path, tmp_path / "index"):
-        assert ttn_fast.write_report(folder)["sample"] == 5
+        assert ttn_fast.write_report(folder)["sample"] == 7
         page = parsed(folder / "report.html")
         assert shown(page) == FIGURES[1:]
         assert "cannot be read any more: 1." in text(page, ".note")
@@ -103,7 +103,7 @@ def test_an_imported_model_has_no_figure_of_words(work, tmp_path):
     (tmp_path / "net.caffemodel").write_bytes(caffemodel(caffenet()))
     ttn_fast.import_model(tmp_path / "net.caffemodel", tmp_path / "model")
     ttn_fast.build_index(tmp_path / "model", work / "corpus", tmp_path / "index")
-    assert set(ttn_fast.write_report(tmp_path, sample=5)["not_shown"]) == {"topics", "by_text", "curves", "drops"}
+    assert set(ttn_fast.write_report(tmp_path, sample=7)["not_shown"]) == {"topics", "by_text", "curves", "drops"}
     page = parsed(tmp_path / "report.html")
     assert (shown(page), "imported from net.caffemodel" in text(page, ".lead")) == (FIGURES[2:], True)
     with pytest.raises(ttn_fast.InputError, match="no text side"):

@@ -41,12 +41,13 @@ def write_report(
     }
     encoder = new_encoder(run.model, device, "auto", network)
     drawn = _or_why_not(draw_sample, run, encoder, sample, seed)
-    for name, figure in {
+    of_the_sample: dict[str, Callable[[Run, Sample], Any]] = {
         "topics": partial(topics.topics, seed=seed),
         "by_text": partial(neighbours.by_text, texts=queries),
         "by_layer": neighbours.by_layer,
         "units": partial(units.units, encoder=encoder),
-    }.items():
+    }
+    for name, figure in of_the_sample.items():
         figures[name] = _or_why_not(figure, run, drawn) if isinstance(drawn, Sample) else drawn
 
     path.parent.mkdir(parents=True, exist_ok=True)
