@@ -12,6 +12,22 @@ def command() -> None:
     """Measure how good a model is."""
 
 
+def _add_task(name: str, help: str, *options: shared.Decorator) -> None:
+    """`ttn eval some-task MODEL DATA` calls `ttn_fast.evaluate_some_task`, which returns a `Result`'s JSON."""
+
+    def run(as_json: bool, **arguments: Any) -> None:
+        from ttn_fast.evaluate.result import table
+
+        result = getattr(ttn_fast, f"evaluate_{name.replace('-', '_')}")(**arguments)
+        shared.show(result, as_json, table(result))
+
+    untrained = click.option("--untrained", is_flag=True, help="Also score the same network from its starting weights.")
+    usual = untrained, shared.device, shared.seed, shared.usual
+    command.command(name, help=help)(
+        shared.together(click.argument("model"), click.argument("data"), *options, *usual)(run)
+    )
+
+
 @command.command()
 @click.argument("model")
 @click.argument("data", nargs=-1, required=True)

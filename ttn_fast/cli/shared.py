@@ -12,7 +12,7 @@ from ttn_fast.progress import printable
 Decorator = Callable[[Any], Any]
 
 
-def _together(*options: Decorator) -> Decorator:
+def together(*options: Decorator) -> Decorator:
     def apply(command: Any) -> Any:
         for option in reversed(options):
             command = option(command)
@@ -29,13 +29,13 @@ def _limit_threads(_context: click.Context, _option: click.Parameter, count: int
 
 def output(what: str, default: str | None = None) -> Decorator:
     given: dict[str, Any] = {"default": default} if default else {"required": True}
-    return _together(
+    return together(
         click.option("--out", metavar=what, help="The folder to write.", **given),
         click.option("--overwrite", is_flag=True, help="Replace a different result in --out."),
     )
 
 
-recipe = _together(
+recipe = together(
     click.option(
         "--recipe",
         metavar="NAME|FILE.toml",
@@ -50,7 +50,7 @@ recipe = _together(
         help="Change one setting. Repeatable.",
     ),
 )
-source = _together(
+source = together(
     click.option("--format", metavar="NAME", help="Such as csv, zim or html. By default it is recognised."),
     click.option("--text-column", metavar="NAME", help="If it is not `text` or `caption`."),
     click.option("--image-column", metavar="NAME", help="If it is not `image` or `images`."),
@@ -62,7 +62,7 @@ download = click.option(
 )
 device = click.option("--device", default="auto", help="auto, cpu, cuda or cuda:N.")
 seed = click.option("--seed", default=0, help="Decides every random choice.")
-usual = _together(
+usual = together(
     click.option(
         "--threads", type=int, callback=_limit_threads, expose_value=False, help="Cores to use. By default, all."
     ),

@@ -1,0 +1,1 @@
+"""The labelled data sets, each read as it is distributed."""
