@@ -1,4 +1,4 @@
-"""Work that holds the GIL, on every core: on threads at first, and in processes once the job has proved long."""
+"""Work on every core: on threads at first, and in processes once the GIL has kept cores idle for long."""
 
 import os
 import signal
@@ -13,11 +13,12 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 SECONDS_ON_THREADS = 2.0  # a few times what it takes to start the processes
+_BUSY_ENOUGH = 0.9  # of the cores, as when large photographs are decoded
 
 
 class Workers:
     def __init__(self, count: int) -> None:
-        self._count, self._started = count, time.monotonic()
+        self._count, self._started, self._cpu_before = count, time.monotonic(), time.process_time()
         self._threads = ThreadPoolExecutor(count)
         self._processes: Any = None
 
@@ -45,8 +46,12 @@ class Workers:
                 "A worker died, perhaps for lack of memory. Run the same command again, with fewer --threads."
             ) from error
 
+    def _threads_fall_short(self) -> bool:
+        seconds, cpu_seconds = time.monotonic() - self._started, time.process_time() - self._cpu_before
+        return seconds >= SECONDS_ON_THREADS and cpu_seconds < _BUSY_ENOUGH * self._count * seconds
+
     def _pool(self) -> Executor:
-        if not self._processes and self._count > 1 and time.monotonic() - self._started >= SECONDS_ON_THREADS:
+        if not self._processes and self._count > 1 and self._threads_fall_short():
             # Unlike multiprocessing, loky neither forks this process's threads nor runs the user's script again.
             from joblib.externals.loky import ProcessPoolExecutor
 
