@@ -19,7 +19,7 @@ from ttn_fast.topics.targets import HAS_WORDS, TARGETS
 from ttn_fast.topics.text_model import TextModel
 from ttn_fast.topics.vectors import fit_vectors
 from ttn_fast.topics.vocabulary import Vocabulary
-from ttn_fast.topics.words import has_lemmas, stop_words
+from ttn_fast.topics.words import has_lemmas, likelier_language, stop_words
 
 MIN_ARTICLES = 8
 
@@ -36,10 +36,7 @@ def fit_topics(corpus_path: PathLike, out: PathLike, settings: TopicSettings, se
     with open_output(out, "targets", overwrite, reads=[source.path]) as output:
         if finished := output.up_to_date(plan):
             return finished
-        if not stop_words(settings.language):
-            say(f"There are no stop words for {settings.language!r}: only topics.max_share removes common words.")
-        if not has_lemmas(settings.language):
-            say(f"There is no lemmatiser for {settings.language!r}: each form of a word counts apart.")
+        _advise_on_language(corpus, settings.language)
         with count_corpus(corpus.texts(), count, settings, output.staging) as (vocabulary, articles):
             model = fit_text_model(vocabulary, articles, settings, seed, output.staging)
             model.save(output.staging)
@@ -61,6 +58,15 @@ def fit_text_model(
     if settings.method == "lda":
         return TextModel("lda", vocabulary, fit_lda(vocabulary.words, articles, settings, seed))
     return TextModel(settings.method, vocabulary, fit_vectors(vocabulary.words, articles, settings, seed, scratch))
+
+
+def _advise_on_language(corpus: Corpus, language: str) -> None:
+    if not stop_words(language):
+        say(f"There are no stop words for {language!r}: only topics.max_share removes common words.")
+    elif other := likelier_language(corpus.texts(), language):
+        say(f"The articles read more like {other!r} than {language!r}. If they are, --set topics.language={other}.")
+    if not has_lemmas(language):
+        say(f"There is no lemmatiser for {language!r}: each form of a word counts apart.")
 
 
 def _save_targets(model: TextModel, articles: Spill, folder: Path) -> None:

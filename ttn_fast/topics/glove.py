@@ -7,10 +7,12 @@ cells of one diagonal share no word, so they train at once (Gemulla et al. 2011)
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numba import njit
 
+from ttn_fast.kernels.simd import LANES, counting, fma, inlined, lane, load, splat, sqrt, store, where
 from ttn_fast.progress import Progress
 from ttn_fast.threads import map_ahead, thread_count
 from ttn_fast.topics.spill import Spill, spilled
@@ -35,7 +37,7 @@ def fit_glove(words: int, articles: Spill, dimensions: int, passes: int, seed: i
 
         def train(diagonal: int, row: int) -> None:
             pairs = cells.take(rows[row, :, (row + diagonal) % _GRID]).words.view(_PAIR)
-            descend(pairs, np.random.default_rng([seed, diagonal, row]).permutation(len(pairs)), weights, squares)
+            descend(pairs.take(np.random.default_rng([seed, diagonal, row]).permutation(len(pairs))), weights, squares)
 
         for diagonal in range(passes * _GRID):
             list(map_ahead(partial(train, diagonal), range(_GRID)))
@@ -80,19 +82,31 @@ def _count(starts: np.ndarray, words: np.ndarray, top: int, dense: np.ndarray) -
 
 
 @_compiled
-def descend(pairs: np.ndarray, order: np.ndarray, weights: np.ndarray, squares: np.ndarray) -> None:
-    """AdaGrad on ½ f(count) · (word · context + their biases - log count)², a pair at a time."""
-    bias, rate = weights.shape[2] - 1, np.float32(RATE)
-    for place in order:
+def descend(pairs: np.ndarray, weights: np.ndarray, squares: np.ndarray) -> None:
+    """AdaGrad on ½ f(count) · (word · context + their biases - log count)², a pair at a time.
+
+    As in the authors' program, the rate is inside the sum of squares, so steps shrink later than in textbook AdaGrad.
+    """
+    words, bias = weights.shape[1], weights.shape[2] - 1
+    for place in range(len(pairs)):
         i, j, count = pairs[place]["word"], pairs[place]["context"], pairs[place]["count"]
-        word, context, word_squares, context_squares = weights[0, i], weights[1, j], squares[0, i], squares[1, j]
-        error = word[bias] + context[bias] - np.log(count)
-        for d in range(bias):
-            error += word[d] * context[d]
-        error *= np.float32(min(count / FULL_WEIGHT_AT, 1) ** 0.75)
-        for d in range(bias + 1):
-            for_word, for_context = (error * context[d], error * word[d]) if d < bias else (error, error)
-            word_squares[d] += for_word * for_word
-            context_squares[d] += for_context * for_context
-            word[d] -= rate * for_word / np.sqrt(word_squares[d])
-            context[d] -= rate * for_context / np.sqrt(context_squares[d])
+        word, context, products = i * (bias + 1), (words + j) * (bias + 1), splat(0)
+        for d in range(0, bias, LANES):
+            products = fma(load(weights, word + d, bias - d), load(weights, context + d, bias - d), products)
+        error = weights[0, i, bias] + weights[1, j, bias] - np.log(count)
+        for part in range(LANES):
+            error += lane(products, part)
+        weight = np.sqrt(min(count / np.float32(FULL_WEIGHT_AT), np.float32(1)))
+        error *= np.float32(RATE) * weight * np.sqrt(weight)  # to the power of ¾
+        for d in range(0, bias + 1, LANES):
+            ones = where(counting(d) == bias, 1, 0)  # what a bias is multiplied by
+            for_word, for_context = load(weights, context + d, bias - d), load(weights, word + d, bias - d)
+            _step(weights, squares, word + d, bias + 1 - d, error * (for_word + ones))
+            _step(weights, squares, context + d, bias + 1 - d, error * (for_context + ones))
+
+
+@inlined
+def _step(weights: np.ndarray, squares: np.ndarray, at: int, count: int, gradient: Any) -> None:
+    total = fma(gradient, gradient, load(squares, at, count))
+    store(squares, at, count, total)
+    store(weights, at, count, load(weights, at, count) - gradient / sqrt(total))

@@ -3,7 +3,6 @@
 Arrow cuts a batch at ASCII separators and finds its distinct pieces, without the GIL. Only those reach Python.
 """
 
-import functools
 import threading
 from collections.abc import Callable, Iterable, Iterator
 
@@ -16,7 +15,7 @@ from ttn_fast.topics.tokens import Tokens
 from ttn_fast.topics.words import split_forms
 
 _BATCH_CHARACTERS, _BATCH_TEXTS = 2**21, 4096
-_PIECES_REMEMBERED = 2**20
+_PIECES_REMEMBERED, _LONGEST_REMEMBERED = 2**20, 32  # in Chinese, a piece can be a paragraph
 _FOLDED = bytes(byte if byte > 127 or chr(byte).isalpha() else ord(" ") for byte in range(256)).lower()
 
 
@@ -24,11 +23,7 @@ class Tokeniser:
     """`number` gives a form's word, or None to leave it out. It runs on one thread at a time, in no fixed order."""
 
     def __init__(self, number: Callable[[str], int | None]) -> None:
-        @functools.lru_cache(_PIECES_REMEMBERED)
-        def numbers(piece: str) -> tuple[int, ...]:
-            return tuple([word for word in map(number, split_forms(piece)) if word is not None])
-
-        self._numbers, self._lock = numbers, threading.Lock()
+        self._numbers, self._lock = _Pieces(number).__getitem__, threading.Lock()
 
     def batches(self, texts: Iterable[str]) -> Iterator[Tokens]:
         return map_ahead(self._tokenise, _batched(texts), ahead=thread_count())
@@ -41,6 +36,19 @@ class Tokeniser:
             distinct = pa.array(list(map(self._numbers, encoded.dictionary.to_pylist())), pa.large_list(pa.int32()))
         words = distinct.take(encoded.indices)
         return Tokens(words.offsets.to_numpy()[pieces.offsets.to_numpy()], np.array(words.values))
+
+
+class _Pieces(dict[str, tuple[int, ...]]):
+    """The words of each piece. It remembers the first that it meets, which include all the common ones."""
+
+    def __init__(self, number: Callable[[str], int | None]) -> None:
+        self._number = number
+
+    def __missing__(self, piece: str) -> tuple[int, ...]:
+        words = tuple([word for word in map(self._number, split_forms(piece)) if word is not None])
+        if len(self) < _PIECES_REMEMBERED and len(piece) <= _LONGEST_REMEMBERED:
+            self[piece] = words
+        return words
 
 
 def _batched(texts: Iterable[str]) -> Iterator[list[str]]:

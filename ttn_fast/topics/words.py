@@ -1,14 +1,17 @@
 """The paper's text cleaning: drop punctuation and stop words, and lemmatise."""
 
 import functools
+import itertools
 import re
 import unicodedata
-from collections.abc import Set
+from collections.abc import Iterable, Set
 from importlib import resources
 
 from ttn_fast.errors import InputError
 
 _ASCII_WORD = re.compile(r"[a-z]{2,}")
+_HAN = "\u3005\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U000323af"
+_HIRAGANA, _KATAKANA = "\u3041-\u3096\u309d-\u309f", "\u30a1-\u30fa\u30fc-\u30ff"
 _LONGEST_WORD = 64
 
 _LEMMATISER_CODES = {"bs": "hbs", "hr": "hbs", "sh": "hbs", "sr": "hbs", "no": "nb"}
@@ -28,14 +31,20 @@ def split_forms(text: str) -> list[str]:
         return _ASCII_WORD.findall(text.lower())
     text = text.encode(errors="replace").lower().decode()  # the ASCII letters only
     text = unicodedata.normalize("NFKC", text).replace("İ", "i").replace("i\u0307", "i")
-    return [form.lower() for form in _any_word().findall(text)]
+    return [form for han, word in _any_word().findall(text) for form in (_han_forms(han) if han else [word.lower()])]
+
+
+def _han_forms(run: str) -> list[str]:
+    """Chinese characters have no spaces between words, and most words are one or two long: so each, and each pair."""
+    return [*run, *(first + second for first, second in itertools.pairwise(run))]
 
 
 @functools.cache
 def _any_word() -> re.Pattern[str]:
     """To `re`, a combining mark is no part of a word, which would cut Hindi at every vowel."""
     marks = "".join(char for char in map(chr, range(0x300, 0xFE00)) if unicodedata.category(char) in ("Mn", "Mc"))
-    return re.compile(rf"[^\W\d_](?:[^\W\d_]+|[{marks}])+")
+    letter = rf"[^\W\d_{_HAN}{_HIRAGANA}{_KATAKANA}]"
+    return re.compile(rf"([{_HAN}]+)|([{_HIRAGANA}]{{2,}}|[{_KATAKANA}]{{2,}}|{letter}(?:{letter}+|[{marks}])+)")
 
 
 def lemma(form: str, language: str, stop_words: Set[str]) -> str | None:
@@ -79,3 +88,18 @@ def stop_words(language: str) -> frozenset[str]:
             f"topics.language {language!r} is unknown. Give none, which takes words as written, or one of {known}."
         )
     return frozenset()
+
+
+def likelier_language(texts: Iterable[str], language: str) -> str | None:
+    """Another language, if the first texts are full of its stop words and nearly free of this one's."""
+    from stop_words import LANGUAGE_MAPPING
+
+    forms = [form for text in itertools.islice(texts, 100) for form in split_forms(text[:1000])]
+
+    def share(code: str) -> float:
+        return sum(map(stop_words(code).__contains__, forms)) / max(len(forms), 1)
+
+    if share(language) > 0.15:
+        return None
+    best = max(LANGUAGE_MAPPING, key=share)
+    return best if share(best) > 0.15 + share(language) else None
