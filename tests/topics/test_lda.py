@@ -110,7 +110,7 @@ def test_one_word_is_as_decided_as_a_paragraph_of_it(work):
 def test_the_seed_decides_and_the_threads_do_not(work, tmp_path, monkeypatch):
     monkeypatch.setattr(estep, "_TEXTS_PER_PIECE", 7)
     monkeypatch.setattr(tokeniser, "_BATCH_TEXTS", 3)
-    monkeypatch.setattr(tokens, "_ROWS_PER_PIECE", 7)
+    monkeypatch.setattr(tokens, "_FEWEST_ROWS", 7)
     monkeypatch.setattr(nmf, "_ROWS_PER_PIECE", 7)
     for name, seed, threads in [("a", 1, 1), ("b", 1, 4), ("c", 2, 4)]:
         ttn_fast.set_threads(threads)

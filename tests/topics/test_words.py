@@ -4,6 +4,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
+import simplemma
 from gensim.test.utils import datapath
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
@@ -16,11 +17,11 @@ from ttn_fast.topics.counting import count_corpus
 from ttn_fast.topics.settings import TopicSettings
 from ttn_fast.topics.text_model import TextModel
 from ttn_fast.topics.tokens import Tokens
-from ttn_fast.topics.words import split_forms
+from ttn_fast.topics.words import lemma, likelier_language, split_forms
 
 KEEP_ALL = TopicSettings(min_articles=1, max_share=1)
 # What normalising or lower-casing treats by its neighbours, and separators in and out of ASCII.
-AWKWARD = "aIJiz .'=<_1\0\n’—\xa0\x85ΣσςΑİıßẞﬁ½²™Ⅷé\u0301\u0307\u030c\u0338\u0345हि्中가\u1100\u1161😀𝐀"
+AWKWARD = "aIJiz .'=<_1\0\n’—\xa0\x85ΣσςΑİıßẞﬁ½²™Ⅷé\u0301\u0307\u030c\u0338\u0345हि्中国ひらカー・가\u1100\u1161😀𝐀"
 
 
 def counted(texts, settings=KEEP_ALL):
@@ -84,6 +85,8 @@ def test_counts_and_their_product(texts, width):
         ("bg", "Градовете и градът на реките", "град град река"),
         ("hr", "gradovi gradova rijeke", "grad grad rijeka"),
         ("vi", "Mèo và chó", "mèo chó"),
+        ("zh", "长城，GPU加速。猫", "长 城 长城 gpu 加 速 加速 猫"),
+        ("ja", "これ、東京のタワーから。ﾊﾟﾝ", "東 京 東京 タワー パン"),
         ("none", "The dogs", "the dogs"),
     ],
 )
@@ -91,15 +94,47 @@ def test_cleaning(language, text, words):
     assert words_of(text, language) == words
 
 
-def test_a_bulgarian_wikipedia(tmp_path):
+def test_the_lemmas_are_simplemmas(data):
+    texts = [record["text"] for record in read_jsonl(data / "wikipedia/articles.jsonl")]
+    for form in set(split_forms(" ".join(texts))) - {"playing", "singing", "sitting", "swinging"}:
+        assert lemma(form, "en", set()) == simplemma.lemmatize(form, "en").lower()
+
+
+def test_a_bulgarian_wikipedia(tmp_path, capsys):
     with bz2.open(datapath("bgwiki-latest-pages-articles-shortened.xml.bz2"), "rt", encoding="utf-16") as dump:
         paragraphs = [line for line in dump if len(re.findall("[а-я]", line)) > 200]
     table = write_jsonl(tmp_path / "bg.jsonl", [{"text": text} for text in paragraphs])
     ttn_fast.ingest(table, tmp_path / "corpus", text_only=True)
+    ttn_fast.fit_topics(tmp_path / "corpus", tmp_path / "as-english", settings={"topics.count": 3})
+    assert "--set topics.language=bg" in capsys.readouterr().err
     ttn_fast.fit_topics(tmp_path / "corpus", tmp_path / "out", settings={"topics.language": "bg", "topics.count": 3})
+    assert "--set" not in capsys.readouterr().err
     model = TextModel.load(tmp_path / "out")
     assert not {"на", "се", "календарът"} & set(model.vocabulary.words)
     np.testing.assert_array_equal(*model.embed_queries(["Календарът", "на календарите"]))
+
+
+@pytest.mark.parametrize("language", ["english", "EN", "en-GB", "xx", ""])
+def test_an_unknown_language_is_refused_before_ingest(ttn, source, tmp_path, language):
+    finished = ttn("run", source, "--out", tmp_path / "out", f"--set=topics.language={language}")
+    assert finished.status == 2
+    assert re.search(f"topics.language {language!r} is unknown.* de, el, en,", finished.err)
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("text", "language", "likelier"),
+    [
+        ("Der Berg ist mit seinen Gletschern das höchste Ziel in den Alpen.", "en", "de"),
+        ("Le lac est dans une vallée, et il gèle pendant les mois d'hiver.", "en", "fr"),
+        ("The mountain is the highest of the range, and it has a glacier.", "fr", "en"),
+        ("The mountain is the highest of the range, and it has a glacier.", "en", None),
+        ("sunset beach palm tree rio de janeiro holiday sand surf", "en", None),
+        ("12", "en", None),
+    ],
+)
+def test_a_wrong_language_is_noticed(text, language, likelier):
+    assert likelier_language([text], language) == likelier
 
 
 def test_the_papers_limits_are_inclusive():
@@ -120,7 +155,7 @@ def test_a_query_is_counted_as_the_corpus_was():
 
 def test_the_corpus_forms_outlast_the_lemmatiser(monkeypatch):
     vocabulary, _ = counted(["wolves ran, running"])
-    monkeypatch.setattr("simplemma.lemmatize", lambda *_: "other")
+    monkeypatch.setattr("ttn_fast.topics.vocabulary.lemma", lambda *_: "other")
     assert as_lists(vocabulary.tokens(["running wolves ran"])) == [[0, 1, 0]]
 
 

@@ -13,7 +13,7 @@ from ttn_fast.topics.settings import TopicSettings
 from ttn_fast.topics.spill import Spill
 from ttn_fast.topics.topic_space import TopicSpace
 
-_NMF_ARTICLES, _NMF_WORDS = 5000, 2**23  # its sample ends at either
+_NMF_ARTICLES, _NMF_WORDS = 5000, 2**21  # its sample ends at either
 _ARTICLES_TO_SEE = 200_000  # what `auto` passes aims at
 
 

@@ -16,7 +16,7 @@ from ttn_fast.topics.tokens import Counts
 ITERATIONS = 60
 
 _OVERSAMPLING = 10
-_ROWS_PER_PIECE = 2048
+_ROWS_PER_PIECE = 4096
 
 _compiled = njit(cache=True, nogil=True, error_model="numpy", fastmath={"reassoc", "contract"})
 

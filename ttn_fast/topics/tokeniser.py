@@ -4,6 +4,7 @@ Arrow cuts a batch at ASCII separators and finds its distinct pieces, without th
 """
 
 import threading
+from array import array
 from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
@@ -14,7 +15,7 @@ from ttn_fast.threads import map_ahead, thread_count
 from ttn_fast.topics.tokens import Tokens
 from ttn_fast.topics.words import split_forms
 
-_BATCH_CHARACTERS, _BATCH_TEXTS = 2**21, 4096
+_BATCH_CHARACTERS, _BATCH_TEXTS = 2**22, 4096
 _PIECES_REMEMBERED, _LONGEST_REMEMBERED = 2**20, 32  # in Chinese, a piece can be a paragraph
 _FOLDED = bytes(byte if byte > 127 or chr(byte).isalpha() else ord(" ") for byte in range(256)).lower()
 
@@ -33,19 +34,20 @@ class Tokeniser:
         pieces = pc.ascii_split_whitespace(folded.view(pa.large_string()))
         encoded = pieces.values.dictionary_encode()
         with self._lock:
-            distinct = pa.array(list(map(self._numbers, encoded.dictionary.to_pylist())), pa.large_list(pa.int32()))
-        words = distinct.take(encoded.indices)
-        return Tokens(words.offsets.to_numpy()[pieces.offsets.to_numpy()], np.array(words.values))
+            distinct = pa.array(list(map(self._numbers, encoded.dictionary.to_pylist())), pa.large_binary())
+        _, ends, words = distinct.take(encoded.indices).buffers()
+        starts = np.frombuffer(ends, np.int64)[pieces.offsets.to_numpy()] // 4
+        return Tokens(starts, np.frombuffer(words, np.int32, starts[-1]).copy())
 
 
-class _Pieces(dict[str, tuple[int, ...]]):
-    """The words of each piece. It remembers the first that it meets, which include all the common ones."""
+class _Pieces(dict[str, bytes]):
+    """Each piece's words, as int32. It remembers the first pieces that it meets, which include the common ones."""
 
     def __init__(self, number: Callable[[str], int | None]) -> None:
         self._number = number
 
-    def __missing__(self, piece: str) -> tuple[int, ...]:
-        words = tuple([word for word in map(self._number, split_forms(piece)) if word is not None])
+    def __missing__(self, piece: str) -> bytes:
+        words = array("i", [word for word in map(self._number, split_forms(piece)) if word is not None]).tobytes()
         if len(self) < _PIECES_REMEMBERED and len(piece) <= _LONGEST_REMEMBERED:
             self[piece] = words
         return words

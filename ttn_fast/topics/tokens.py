@@ -6,9 +6,9 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from ttn_fast.kernels.simd import LANES, fma, kernel, load, splat, store
-from ttn_fast.threads import map_ranges
+from ttn_fast.threads import map_ranges, thread_count
 
-_ROWS_PER_PIECE = 512
+_FEWEST_ROWS = 256  # for a thread to take
 
 
 class Counts(NamedTuple):
@@ -20,11 +20,10 @@ class Counts(NamedTuple):
 
     def times(self, matrix_VK: np.ndarray) -> np.ndarray:
         """The product with a float32 matrix. A row's result depends on neither the other rows nor the threads."""
-        product, matrix_VK = (
-            np.empty((len(self.starts) - 1, matrix_VK.shape[1]), np.float32),
-            matrix_VK.astype(np.float32, "C", copy=False),
-        )
-        map_ranges(lambda start, stop: _multiply(start, stop, *self, matrix_VK, product), len(product), _ROWS_PER_PIECE)
+        matrix_VK = matrix_VK.astype(np.float32, "C", copy=False)
+        product = np.empty((len(self.starts) - 1, matrix_VK.shape[1]), np.float32)
+        size = max(_FEWEST_ROWS, len(product) // (2 * thread_count()) + 1)
+        map_ranges(lambda start, stop: _multiply(start, stop, *self, matrix_VK, product), len(product), size)
         return product
 
 

@@ -36,4 +36,6 @@ class TopicSpace:
 
     def nearest_words(self, vector: np.ndarray, count: int) -> np.ndarray:
         """By Σ P(word | topic) · P(topic)."""
-        return np.argsort(-(vector @ self.topic_words), kind="stable")[:count]
+        chances, count = np.einsum("k,kv->v", vector, self.topic_words), min(count, self.topic_words.shape[1])
+        likeliest = np.flatnonzero(chances >= np.partition(chances, -count)[-count])
+        return likeliest[np.argsort(-chances[likeliest], kind="stable")[:count]]

@@ -4,7 +4,7 @@ import functools
 import itertools
 import re
 import unicodedata
-from collections.abc import Iterable, Set
+from collections.abc import Callable, Iterable, Set
 from importlib import resources
 
 from ttn_fast.errors import InputError
@@ -51,16 +51,19 @@ def lemma(form: str, language: str, stop_words: Set[str]) -> str | None:
     """The word that `form` counts as, or None for a stop word."""
     if form in stop_words or len(form) > _LONGEST_WORD:
         return None
-    if not has_lemmas(language):
-        return form
-    import simplemma
-
-    asked, code = (
-        form.capitalize() if language in _CAPITALISE_NOUNS else form,
-        _LEMMATISER_CODES.get(language, language),
-    )
-    word = _CORRECTIONS.get(language, {}).get(form) or simplemma.lemmatize(asked, code).lower()
+    word = _lemmatiser(language)(form)
     return None if word in stop_words else word
+
+
+@functools.cache
+def _lemmatiser(language: str) -> Callable[[str], str]:
+    if not has_lemmas(language):
+        return str
+    from simplemma.strategies import DefaultStrategy
+
+    find, code = DefaultStrategy().get_lemma, _LEMMATISER_CODES.get(language, language)
+    spelt, corrections = str.capitalize if language in _CAPITALISE_NOUNS else str, _CORRECTIONS.get(language, {})
+    return lambda form: corrections.get(form) or (find(spelt(form), code) or form).lower()
 
 
 def has_lemmas(language: str) -> bool:
