@@ -61,7 +61,12 @@ def as_paths(paths: PathLike | Iterable[PathLike]) -> list[Path]:
 
 
 def walk(folder: Path, follow_links: bool = True) -> Iterator[list[Path]]:
-    """The files of each folder under `folder`, sorted. Hidden names and ttn-fast's own output are passed over.
+    """The files of each folder that `walk_names` gives."""
+    return ([Path(parent, name) for name in names] for parent, names in walk_names(folder, follow_links))
+
+
+def walk_names(folder: Path, follow_links: bool = True) -> Iterator[tuple[str, list[str]]]:
+    """Each folder under `folder` with its files' names, sorted. Hidden names and ttn-fast's own output are passed over.
 
     A link to a folder that is not followed stands among the files.
     """
@@ -81,7 +86,7 @@ def walk(folder: Path, follow_links: bool = True) -> Iterator[list[Path]]:
             names = [name for name in names if Path(name).suffix not in _OUTPUT_SUFFIXES]
         folders[:] = sorted(name for name in folders if not name.startswith("."))
         names += [name for name in folders if not follow_links and Path(parent, name).is_symlink()]
-        yield [Path(parent, name) for name in sorted(names) if not name.startswith(".")]
+        yield parent, [name for name in sorted(names) if not name.startswith(".")]
 
 
 def stamp(path: Path) -> tuple[int, int] | None:

@@ -74,17 +74,23 @@ class Output:
         if self.previous is None:
             return None
         problems = plan.differences(Plan.of(self.previous))
-        if damaged := self.previous.damaged_file():
-            problems.append(f"{damaged.name} is missing or cut off")
-        elif self.overwrite and not problems:  # the way to mend a file that is damaged, but of the right size
-            files = [self.path / name for name in self.previous.files]
-            problems += ["it is damaged"] if _fingerprint(plan, files) != self.previous.fingerprint else []
+        if damage := self.damage(by_content=self.overwrite and not problems):
+            problems.append(damage)
         if problems:
             self.refuse_unless_overwriting(problems)
             return None
         say(f"{self.path} is up to date.")
         inputs = self._inputs(plan)  # one may have been renamed
         return self.previous if inputs == self.previous.inputs else _seal(replace(self.previous, inputs=inputs))
+
+    def damage(self, by_content: bool) -> str:
+        """What is wrong with the result that is there. A damaged file of the right size shows only `by_content`."""
+        assert self.previous
+        if damaged := self.previous.damaged_file():
+            return f"{damaged.name} is missing or cut off"
+        files = [self.path / name for name in self.previous.files]
+        is_whole = not by_content or _fingerprint(Plan.of(self.previous), files) == self.previous.fingerprint
+        return "" if is_whole else "it is damaged"
 
     def refuse_unless_overwriting(self, problems: Sequence[str]) -> None:
         if not self.overwrite:

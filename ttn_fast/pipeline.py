@@ -14,7 +14,8 @@ from ttn_fast.corpus import ingest as ingesting
 from ttn_fast.corpus.shares import own_share
 from ttn_fast.corpus.sources.base import ReadOptions
 from ttn_fast.corpus.sources.mediawiki import download_images
-from ttn_fast.embed.inputs import Inputs
+from ttn_fast.embed.build import is_plain_index_of, update_index
+from ttn_fast.embed.options import Options
 from ttn_fast.errors import InputError
 from ttn_fast.files import PathLike, as_paths
 from ttn_fast.progress import say
@@ -145,7 +146,6 @@ def run(
 ) -> dict[str, Any]:
     """Make `out`'s corpus, targets, model and index, skipping what is up to date."""
     from ttn_fast.devices import choose_device
-    from ttn_fast.embed.build import build_index
 
     if process_count() > 1:
         raise InputError("`ttn run` is one process. Under torchrun, use `ttn ingest`, `ttn train` and `ttn embed`.")
@@ -165,7 +165,8 @@ def run(
     results["topics"] = fit_topics(corpus, targets, seed=seed, **shared)
     say(f"{len(results['topics']['topics'])} topics over {results['topics']['vocabulary']:,} words.")
     results["train"] = train_model(targets, model, device=device, seed=seed, **shared)
-    results["embed"] = build_index(model, corpus, index, device=device, overwrite=overwrite or _is_outdated(index))
+    trained, may_replace = Artefact.open(model, "model"), overwrite or _is_outdated(index)
+    results["embed"] = update_index(trained, [corpus], index, Options(device=device), may_replace)
     return results
 
 
@@ -196,11 +197,8 @@ def _training(
 def _is_outdated(index: Path) -> bool:
     """Whether this is `run`'s own index, left behind by a model that has trained on. Remaking it loses nothing."""
     with suppress(InputError):
-        stored, (own_input, _, _) = Artefact.open(index, "index"), Inputs([index.with_name("corpus")]).survey()
-        has_own_inputs = (
-            stored.inputs["model"]["path"] == "../model" and stored.inputs["input"]["fingerprint"] == own_input
-        )
-        return has_own_inputs and stored.settings == {"layer": "prob", "precision": "auto"}
+        stored = Artefact.open(index, "index")
+        return stored.inputs["model"]["path"] == "../model" and is_plain_index_of(index.with_name("corpus"), stored)
     return False
 
 

@@ -9,7 +9,7 @@ from ttn_fast.embed import index
 
 
 def stored(folder):
-    vectors = np.concatenate([np.load(shard) for shard in sorted(folder.glob("images-*.npy"))])
+    vectors = np.concatenate([np.load(shard) for shard in sorted(folder.glob("images-*-*.npy"))])
     return pq.read_table(folder / "images.parquet")["name"].to_pylist(), vectors
 
 

@@ -12,24 +12,33 @@ from ttn_fast.cli import shared
 @click.argument("model")
 @click.argument("inputs", metavar="INPUT...", nargs=-1, required=True)
 @shared.output("INDEX")
-@click.option("--layer", default="prob", help="pool5, fc6, fc7, or prob, which texts can search.")
+@click.option(
+    "--layer", default=["prob"], multiple=True, help="pool5, fc6, fc7, or prob, which texts can search. Repeatable."
+)
+@click.option("--float16", is_flag=True, help="Store vectors at half the size.")
+@click.option("--fps", default=1.0, help="Frames to take from each second of video. 0 passes over videos.")
 @click.option("--batch-size", default=64, help="Images at a time.")
 @click.option("--precision", default="auto", help="auto, fp32, bf16 or fp16.")
 @click.option("--loader", default="auto", help="What decodes the pictures: auto, dali, nvjpeg or cpu.")
 @shared.device
 @shared.usual
 def command(as_json: bool, **arguments: Any) -> None:
-    """Embed pictures into an INDEX.
+    """Embed pictures and videos into an INDEX.
 
-    An INPUT is an image, a folder or a CORPUS.
+    An INPUT is a picture, a video, a tar, a folder of these, a .txt list of them, or a CORPUS.
+    The same command resumes, and later embeds only what is new or changed.
     """
     result = ttn_fast.build_index(**arguments)
     shared.show(result, as_json, lines(result, Path(arguments["out"])))
 
 
 def lines(result: dict[str, Any], index: Path) -> Iterator[str]:
-    yield f"{index}: {result['rows']:,} images as {result['dimensions']:,} numbers each, from {result['layer']}."
+    if result.get("unfinished"):
+        yield f"{index}: this process's share is done. The last process to finish completes the index."
+        return
+    layers = ", ".join(f"{dimensions:,} numbers from {layer}" for layer, dimensions in result["layers"].items())
+    yield f"{index}: {result['rows']:,} images, each as {layers}."
     if result["skipped"]:
         yield f"Skipped as unreadable: {result['skipped']:,}; see {index / 'skipped.jsonl'}."
     if result["other_files"]:
-        yield f"Passed over, as not pictures by their suffix: {result['other_files']:,} files."
+        yield f"Passed over, by their suffix: {result['other_files']:,} files."

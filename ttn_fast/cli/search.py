@@ -24,5 +24,10 @@ def command(as_json: bool, **arguments: Any) -> None:
 
 def lines(results: list[dict[str, Any]]) -> Iterator[str]:
     for hit in results:
-        about = hit.get("title", hit.get("url", ""))
+        about = f"at {_clock(hit['time'])}" if "time" in hit else hit.get("title", hit.get("url", ""))
         yield f"{hit['distance']:7.4f}  {hit['name']}  {about if about != hit['name'] else ''}".rstrip()
+
+
+def _clock(time: float) -> str:
+    minutes, hundredths = divmod(round(time * 100), 6000)
+    return f"{minutes // 60}:{minutes % 60:02}:{hundredths / 100:05.2f}".removesuffix(".00")

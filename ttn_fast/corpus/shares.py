@@ -1,4 +1,4 @@
-"""Which of an ingest's pieces are this process's, under torchrun or in a SLURM array."""
+"""Which of a command's pieces are this process's, under torchrun or in a SLURM array."""
 
 from typing import NamedTuple
 

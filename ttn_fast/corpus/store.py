@@ -67,6 +67,13 @@ class Corpus:
         _, shard, start, length = self._offsets[image].item()
         return self._shards[shard][start : start + length]
 
+    def read_jpeg(self, image: int) -> bytes:
+        """For one pass: what `jpeg` has mapped counts as the process's memory from then on."""
+        _, shard, start, length = self._offsets[image].item()
+        with (self.artefact.path / shard_name(shard)).open("rb", buffering=0) as file:
+            file.seek(start)
+            return file.read(length)
+
     def will_need(self, images: np.ndarray) -> None:
         """Have the system start reading these. A corpus larger than memory would otherwise stall on each in turn."""
         for _, shard, start, length in self._offsets[images].tolist() if hasattr(mmap, "MADV_WILLNEED") else ():
@@ -85,6 +92,10 @@ class Corpus:
 
     def take_images(self, images: Sequence[int]) -> list[dict[str, str]]:
         return TableReader(self.artefact.path / _IMAGES).take(images)
+
+    @cached_property
+    def image_table(self) -> TableReader:
+        return TableReader(self.artefact.path / _IMAGES)
 
     @cached_property
     def _shards(self) -> list[mmap.mmap]:

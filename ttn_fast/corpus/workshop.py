@@ -1,10 +1,11 @@
-"""The hidden folder in `--out` that holds an unfinished ingest. It outlives a run, and several processes may share it.
+"""The hidden folder in `--out` that holds an unfinished command. It outlives a run, and processes may share it.
 
 Each process holds a lock there for as long as it runs. It enters, looks around and leaves under the lock of `--out`.
 """
 
 import json
 import shutil
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Self
 
@@ -21,9 +22,15 @@ _FEW_PARTS = 8
 
 
 class Workshop:
-    def __init__(self, output: Output, share: Share) -> None:
-        self._output, self._share = output, share
-        self._root = output.path / ".ttn-ingest"
+    def __init__(
+        self,
+        output: Output,
+        share: Share,
+        command: str = "ingest",
+        done: Callable[[Path], Iterable[object]] = done_parts,
+    ) -> None:
+        self._output, self._share, self._done_parts = output, share, done
+        self._root = output.path / f".ttn-{command}"
         self.scratch = self._root / f"share-{share.number}-of-{share.of}"  # this run's own
         self._lock = FileLock(f"{self.scratch}.lock", timeout=0)
         self._parts_before = self._count_parts()
@@ -53,7 +60,7 @@ class Workshop:
         """The folder for this plan's parts, with those that are done. Another plan's need `overwrite`."""
         note = self._root / "plan.json"
         earlier = Plan(*json.loads(note.read_text())) if note.exists() else plan
-        if any(done_parts(self._folder(earlier))) and (problems := plan.differences(earlier)):
+        if any(self._done_parts(self._folder(earlier))) and (problems := plan.differences(earlier)):
             self._output.refuse_unless_overwriting(["it is unfinished", *problems])
             self.clear(earlier)
         write_json(note, [plan.settings, plan.inputs])
@@ -69,7 +76,7 @@ class Workshop:
         return self._root / f"parts-{digest([plan.settings, plan.inputs])}"
 
     def _count_parts(self) -> int:
-        return sum(1 for folder in self._root.glob("parts-*") for _ in done_parts(folder))
+        return sum(1 for folder in self._root.glob("parts-*") for _ in self._done_parts(folder))
 
     def _running(self) -> list[str]:
         """The shares that other processes are working on."""

@@ -1,26 +1,27 @@
-"""`ttn embed`."""
+"""`ttn embed`: the units that no earlier run has embedded go into parts, and the last process assembles the INDEX."""
 
-import itertools
 import json
-from collections.abc import Iterable, Iterator
+import shutil
+from collections.abc import Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from ttn_fast.artefact import Artefact
-from ttn_fast.corpus.pictures import Unusable
-from ttn_fast.corpus.store import Corpus
-from ttn_fast.devices import choose_device, tune_process
-from ttn_fast.embed.encoder import BATCH_SIZE, Encoder
-from ttn_fast.embed.index import SKIP_LOG, CollectionWriter
-from ttn_fast.embed.inputs import Entry, Inputs
-from ttn_fast.embed.model import new_encoder
+from ttn_fast.artefact import Artefact, digest
+from ttn_fast.corpus.shares import EVERYTHING, Share, own_share
+from ttn_fast.corpus.workshop import Workshop
+from ttn_fast.embed.assembly import assemble_images, embed_articles
+from ttn_fast.embed.catalogue import open_catalogue
+from ttn_fast.embed.earlier import check_what_leaves, plan_of_a_picture, remove_stray_shards, reusable_index
+from ttn_fast.embed.index import SKIP_LOG
+from ttn_fast.embed.options import Options
+from ttn_fast.embed.parts import done_parts
+from ttn_fast.embed.units import Inputs
+from ttn_fast.embed.work import embed_units
 from ttn_fast.errors import InputError
 from ttn_fast.files import PathLike, as_paths
-from ttn_fast.model.settings import check_layer
 from ttn_fast.output import Plan, open_output
-from ttn_fast.progress import Progress, say
+from ttn_fast.progress import say
 from ttn_fast.topics.text_model import TextModel, has_text
 
 
@@ -29,78 +30,100 @@ def build_index(
     inputs: PathLike | Iterable[PathLike],
     out: PathLike,
     *,
-    layer: str = "prob",
-    batch_size: int = BATCH_SIZE,
+    layer: str | Iterable[str] = "prob",
+    float16: bool = False,
+    fps: float = 1.0,
+    batch_size: int = 64,
     device: str = "auto",
     precision: str = "auto",
     loader: str = "auto",
     overwrite: bool = False,
 ) -> dict[str, Any]:
-    """Embed images, folders and corpora into an INDEX. An unreadable picture is skipped and listed."""
-    if batch_size < 1:
-        raise InputError(f"The batch size must be 1 or more, not {batch_size}.")
-    trained, paths = Artefact.open(model, "model"), as_paths(inputs)
-    sources = Inputs(paths)
-    with open_output(out, "index", overwrite, reads=[trained.path, *paths]) as output:
-        fingerprint, pictures, other_files = sources.survey()
-        settings = {"layer": check_layer(layer), "precision": precision}
-        plan = Plan(settings, {"model": trained.fingerprint, "input": fingerprint}, {"model": trained.path})
-        if finished := output.up_to_date(plan):
-            return finished.summary
+    """Bring an INDEX up to date with pictures, videos, tars, folders, lists of files and corpora.
 
-        tune_process(choose_device(device))
-        encoder = new_encoder(trained, device, precision, loader=loader)
-        say(f"Embedding {pictures:,} images {encoder.description}.")
-        with Progress("embed", pictures) as progress:
-            images, first_skipped = _embed_images(encoder, sources, layer, batch_size, output.staging, progress)
-        if not images.rows:
-            cause = f"{pictures:,} cannot be read, such as {first_skipped}" if pictures else "it holds no picture file"
+    What cannot be read is skipped and listed. While other processes' shares are to come, the result says `unfinished`.
+    """
+    layers = list(dict.fromkeys(layer.split(",") if isinstance(layer, str) else ",".join(layer).split(",")))
+    options = Options(layers, "float16" if float16 else "float32", precision, float(fps), batch_size, device, loader)
+    return update_index(Artefact.open(model, "model"), as_paths(inputs), Path(out), options, overwrite, own_share())
+
+
+def update_index(
+    model: Artefact, paths: Sequence[Path], out: Path, options: Options, overwrite: bool, share: Share = EVERYTHING
+) -> dict[str, Any]:
+    inputs = Inputs(paths, out, options.fps)
+    with (
+        open_output(out, "index", overwrite, [model.path, *paths], shared=share.of > 1) as output,
+        Workshop(output, share, "embed", done_parts) as shop,
+        open_catalogue(shop.scratch) as catalogue,
+    ):
+        with output.beside_others():
+            listed = {"model": model.fingerprint, "input": catalogue.want(inputs.units()), "corpora": _corpora(inputs)}
+        if catalogue.repeats:
+            say(f"{catalogue.repeats:,} files are named more than once, and count once.")
+        plan = Plan(options.settings, listed, {"model": model.path})
+        earlier = reusable_index(output, plan)
+        if earlier and Plan.of(earlier) == plan and (finished := output.up_to_date(plan)):
+            shop.clear(plan_of_a_picture(plan))  # a kill may have come between the manifest and the clearing up
+            return finished.summary | {"other_files": inputs.other_files}
+
+        if earlier:
+            with output.beside_others():
+                catalogue.add([earlier.path])
+            check_what_leaves(catalogue, output)
+        parts = shop.begin(plan_of_a_picture(plan))
+        with output.beside_others():
+            catalogue.add(done_parts(parts))
+            to_do = partial(catalogue.to_do, share, in_index=bool(earlier))
+            embed_units(model, to_do, inputs.corpora, options, parts, shop.scratch)
+        if not shop.has_company():
+            catalogue.add(done_parts(parts))
+        if shop.has_company() or not all(done for _, done in catalogue):
+            return {"rows": 0, "dimensions": 0, "skipped": 0, "unfinished": True}
+
+        (staging := shop.scratch / "index").mkdir()
+        summary = assemble_images(catalogue, options.layers, staging)
+        if not summary["rows"]:
+            shop.clear(plan_of_a_picture(plan))
             raise InputError(
-                f"No usable image in {', '.join(map(str, paths))}: {cause}. Give images, folders or a corpus."
+                f"No usable image in {', '.join(map(str, paths))}: {_why_none(staging, summary)}. "
+                "Give pictures, videos, tars, folders, a .txt list of files or a corpus."
             )
-        corpora = sources.corpora if has_text(trained.path) else []
-        articles = _embed_articles(TextModel.load(trained.path), corpora, output.staging) if corpora else 0
-
-        summary = {"rows": images.rows, "dimensions": images.dimensions[layer], "layer": layer, "articles": articles}
-        summary |= {"skipped": pictures - images.rows, "other_files": other_files}
-        return output.publish(plan, summary).summary
-
-
-def article_topics(
-    text_model: TextModel, corpus: Corpus
-) -> Iterator[tuple[list[dict[str, str]], np.ndarray, np.ndarray]]:
-    """Batches of articles without their texts, their topics, and which of them have a known word."""
-    articles = corpus.articles("name", "url")
-    for topics, has_words in text_model.embed_articles(corpus.texts()):
-        yield list(itertools.islice(articles, len(topics))), topics, has_words
+        summary |= {"layer": options.layers[0], "dimensions": summary["layers"][options.layers[0]]}
+        summary["articles"] = _articles(model, inputs, earlier, staging)
+        remove_stray_shards(output)
+        output.publish(plan, summary, sorted(staging.iterdir()))
+        shop.clear(plan_of_a_picture(plan))
+        return summary | {"other_files": inputs.other_files}
 
 
-def _embed_images(
-    encoder: Encoder, sources: Inputs, layer: str, batch_size: int, folder: Path, progress: Progress
-) -> tuple[CollectionWriter, str]:
-    first_skipped = ""
-    with CollectionWriter(folder, "images", [layer]) as images, (folder / SKIP_LOG).open("w") as log:
-
-        def skip(entry: Entry, why: Unusable) -> None:
-            nonlocal first_skipped
-            first_skipped = first_skipped or f"{entry.row['name']}: {why}"
-            print(json.dumps({"name": entry.row["name"], "reason": why.reason, "detail": why.detail}), file=log)
-            progress.advance()
-
-        for entries, vectors in encoder.encode(sources.entries(folder.parent), layer, skip, batch_size):
-            images.add((entry.row for entry in entries), {layer: vectors})
-            progress.advance(len(entries))
-    return images, first_skipped
+def is_plain_index_of(corpus: Path, index: Artefact) -> bool:
+    """Whether it holds that corpus alone, embedded with the default options."""
+    inputs = Inputs([corpus], index.path, 0)
+    return (
+        index.settings == Options().settings
+        and index.inputs["corpora"]["fingerprint"] == _corpora(inputs)
+        and index.summary["rows"] == sum(map(len, inputs.corpora.values()))
+    )
 
 
-def _embed_articles(text_model: TextModel, corpora: list[Corpus], folder: Path) -> int:
-    """An article with no known word has no topics to be found by, so it is left out."""
-    total = sum(corpus.article_count for corpus in corpora)
-    with CollectionWriter(folder, "articles", ["prob"]) as articles, Progress("articles", total) as progress:
-        for corpus in corpora:
-            for rows, topics, has_words in article_topics(text_model, corpus):
-                articles.add(itertools.compress(rows, has_words), {"prob": topics[has_words]})
-                progress.advance(len(rows))
-    if articles.rows < total:
-        say(f"{total - articles.rows:,} articles have no known word, so only their images can be found.")
-    return articles.rows
+def _corpora(inputs: Inputs) -> str:
+    return digest([corpus.artefact.fingerprint for corpus in inputs.corpora.values()])
+
+
+def _why_none(staging: Path, summary: dict[str, Any]) -> str:
+    with (staging / SKIP_LOG).open() as log:
+        first = json.loads(log.readline() or "null")
+    if not first:
+        return "it holds no picture or video"
+    return f"{summary['skipped']:,} cannot be read, such as {first['name']}: {first['detail'].rstrip('.')}"
+
+
+def _articles(model: Artefact, inputs: Inputs, earlier: Artefact | None, staging: Path) -> int:
+    if earlier and earlier.inputs["corpora"]["fingerprint"] == _corpora(inputs):
+        for name in earlier.files:
+            if name.startswith("articles"):
+                shutil.copyfile(earlier.path / name, staging / name)
+        return earlier.summary["articles"]
+    corpora = list({corpus.artefact.fingerprint: corpus for corpus in inputs.corpora.values()}.values())
+    return embed_articles(TextModel.load(model.path), corpora, staging) if corpora and has_text(model.path) else 0

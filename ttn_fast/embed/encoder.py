@@ -1,7 +1,7 @@
 """Pictures → one layer's activations, with decoding running ahead of the network."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -37,30 +37,45 @@ class Encoder:
         self, entries: Iterable[Entry], layer: str, on_unusable: _OnUnusable, batch_size: int = BATCH_SIZE
     ) -> Iterator[tuple[list[Entry], np.ndarray]]:
         """Batches of the usable entries, in order, with their float32 vectors."""
+        batches = self.encode_layers(entries, [layer], on_unusable, batch_size)
+        return ((batch, vectors[layer]) for batch, vectors in batches)
+
+    def encode_layers(
+        self,
+        entries: Iterable[Entry],
+        layers: Sequence[str],
+        on_unusable: _OnUnusable,
+        batch_size: int,
+        pad: bool = False,
+    ) -> Iterator[tuple[list[Entry], dict[str, np.ndarray]]]:
+        """`pad` fills the last batch up. Rounding depends on a batch's size, though not on what else is in it."""
         asked, delivered = itertools.tee(_packed_batches(entries, on_unusable, batch_size))
         decoded = self._decoder.decode([jpeg for _, jpeg in batch] for batch in asked)
         try:
             with naming_what_to_lower("Lower --batch-size"):
                 for pixels, batch in zip(decoded, delivered, strict=True):
-                    yield [entry for entry, _ in batch], self._features(pixels, layer)
+                    if pad and len(batch) < batch_size:
+                        pixels = torch.cat([pixels, pixels.new_zeros(batch_size - len(batch), *pixels.shape[1:])])
+                    vectors = {layer: rows[: len(batch)] for layer, rows in self._features(pixels, layers).items()}
+                    yield [entry for entry, _ in batch], vectors
         except Unusable as why:  # a loose file has just been encoded, so this is a stored one
             raise InputError(
                 f"The corpus is damaged ({why.detail}). Copy it again, or run `ttn ingest --overwrite`."
             ) from None
 
     def dimensions(self, layer: str) -> int:
-        return self._features(torch.zeros(1, SIDE, SIDE, 3, dtype=torch.uint8, device=self._device), layer).shape[1]
+        black = torch.zeros(1, SIDE, SIDE, 3, dtype=torch.uint8, device=self._device)
+        return self._features(black, [layer])[layer].shape[1]
 
     @torch.no_grad()
-    def _features(self, pixels_NHWC: Tensor, layer: str) -> np.ndarray:
+    def _features(self, pixels_NHWC: Tensor, layers: Sequence[str]) -> dict[str, np.ndarray]:
         settings, views = self._network.settings, []
         pixels, crops = resized(pixels_NHWC, settings.image_size), centre_crops(len(pixels_NHWC), settings)
         for flipped in range(1 + settings.average_flip):
             crops[:, 2] = flipped
-            views.append(
-                self._network.features(crop_flip_normalise(pixels, crops, settings.crop_size, self._dtype), layer)
-            )
-        return torch.stack(views).mean(0).cpu().numpy()
+            images = crop_flip_normalise(pixels, crops, settings.crop_size, self._dtype)
+            views.append(self._network.features_of(images, layers))
+        return {layer: torch.stack([view[layer] for view in views]).mean(0).cpu().numpy() for layer in layers}
 
 
 def _packed_batches(
@@ -85,4 +100,5 @@ def _packed(entries: list[Entry]) -> list[tuple[Entry, bytes | Unusable]]:
         except Unusable as why:
             return why
 
-    return [(entry, attempt(entry)) for entry in entries]
+    # Without its `jpeg`, which may hold a large original while the entry waits in a batch.
+    return [(Entry(entry.row, bytes), attempt(entry)) for entry in entries]

@@ -23,6 +23,7 @@ COLUMNS = {
     "images": [*IMAGE_COLUMNS, "time", "corpus", "place", "length", "stamp"],
     "articles": ["name", "url"],
 }
+INPUTS, INPUT_COLUMNS = "inputs.parquet", ["name", "path", "origin", "key", "rows", "skipped"]
 
 _NUMBERS = {"time": "float64", "place": "int64", "length": "int64"}
 _GROUP_ROWS = 1024  # each hit of a search reads a whole group
@@ -37,11 +38,17 @@ def file_stamp(path: Path) -> str:
     return f"{status.st_size} {status.st_mtime_ns}" if os.access(path, os.R_OK) else ""
 
 
+def input_table(folder: Path) -> TableWriter:
+    """A row for each unit, in the order of the images: how many rows it gave, and what it skipped, as JSON."""
+    return TableWriter(folder / INPUTS, INPUT_COLUMNS, {"rows": "int64"}, 2 * _GROUP_ROWS)
+
+
 class Vectors:
     """One layer of a collection, mapped into memory."""
 
     def __init__(self, files: Iterable[Path], name: str, layer: str) -> None:
-        self.shards = [_mapped(file) for file in sorted(files) if file.match(f"{name}-{layer}-[0-9]*.npy")]
+        self._files = sorted(file for file in files if file.match(f"{name}-{layer}-[0-9]*.npy"))
+        self.shards = list(map(_mapped, self._files))
         self.starts = [0, *itertools.accumulate(map(len, self.shards))]
 
     def __len__(self) -> int:
@@ -50,6 +57,16 @@ class Vectors:
     def __getitem__(self, row: int) -> np.ndarray:
         shard = bisect.bisect(self.starts, row) - 1
         return self.shards[shard][row - self.starts[shard]].astype(np.float32)
+
+    def read(self, rows: range) -> np.ndarray:
+        """A copy, through mappings that end here, so that a pass over all the rows leaves none in memory."""
+        return np.concatenate(
+            [
+                _mapped(file)[max(rows.start - start, 0) : rows.stop - start]
+                for file, (start, stop) in zip(self._files, itertools.pairwise(self.starts), strict=True)
+                if start < rows.stop and rows.start < stop
+            ]
+        )
 
 
 def _mapped(file: Path) -> np.ndarray:

@@ -1,6 +1,7 @@
 """From a row of an INDEX back to its picture: a loose file, a member of a tar, a corpus's image or a video's frame."""
 
 import gzip
+import re
 import zlib
 from collections.abc import Mapping
 from contextlib import suppress
@@ -25,7 +26,7 @@ def row_picture(index: Path, row: Mapping[str, Any], longest: int = 512) -> Imag
     try:
         if "corpus" in row:
             return _from_corpus(index, row, longest)
-        path = Path(row["path"])
+        path = _path(row)
         if "time" in row:
             (frame := frame_at(path, row["time"])).thumbnail((longest, longest))
             return frame
@@ -34,14 +35,19 @@ def row_picture(index: Path, row: Mapping[str, Any], longest: int = 512) -> Imag
         raise InputError(f"{row['name']}: {why}. Run `ttn embed` again to bring the index up to date.") from None
 
 
+def _path(row: Mapping[str, Any]) -> Path:
+    """A table spells out the bytes of a file name that are not UTF-8."""
+    return Path(re.sub(r"\\u(dc[89a-f][0-9a-f])", lambda match: chr(int(match[1], 16)), row.get("path", "")))
+
+
 def _from_corpus(index: Path, row: Mapping[str, Any], longest: int) -> Image.Image:
-    if (original := Path(row.get("path", ""))).is_absolute():
+    if (original := _path(row)).is_absolute():
         with suppress(Unusable):
             return open_picture(original, longest=longest)
     corpus = Artefact.open(index.resolve() / row["corpus"], "corpus")
     if corpus.fingerprint != row["stamp"]:
         raise Unusable("missing_image", f"the corpus {corpus.path.resolve()} has changed")
-    return open_picture(Corpus(corpus).jpeg(row["place"]), longest=longest)
+    return open_picture(Corpus(corpus).read_jpeg(row["place"]), longest=longest)
 
 
 def _member(tar: Path, row: Mapping[str, Any]) -> bytes:

@@ -16,6 +16,7 @@ _TABLES = {".csv", ".tsv", ".jsonl", ".parquet"}
 class File(NamedTuple):
     name: str
     content: Path | bytes | Stored
+    span: tuple[int, int] = (0, 0)  # its offset and size in a tar
 
 
 def sample(
@@ -40,7 +41,7 @@ def sample(
 
     credit = {role: details.get(role, "") for role in CREDITS}
     if images or texts or json_text:
-        pictures = [Picture(name, content, credit) for name, content in images]
+        pictures = [Picture(name, content, credit) for name, content, _ in images]
         yield Article(
             details.get("title") or key, source, "\n".join(texts) or json_text, pictures, details.get("url", "")
         )

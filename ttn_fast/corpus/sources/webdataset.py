@@ -25,49 +25,52 @@ from ttn_fast.corpus.sources.groups import open_groups
 from ttn_fast.corpus.sources.samples import File, sample
 from ttn_fast.errors import InputError
 
-_SUFFIXES = (".tar", ".tar.gz", ".tgz")
+SUFFIXES = (".tar", ".tar.gz", ".tgz")
 _MAX_EXPANSION = 100
 
-_Member = tuple[str, str, Any]  # its sample's key, its name, and its bytes or else their offset and size
+_Member = tuple[str, str, tuple[int, int], bytes]  # its sample's key, its name, its span, and its bytes if compressed
 _Sample = tuple[str, list[File]]
 
 
 def recognises(path: Path, start: bytes) -> bool:
     if path.is_dir():
-        return bool(shards(path, _SUFFIXES))
-    return start[257:262] == b"ustar" or path.name.lower().endswith(_SUFFIXES)
+        return bool(shards(path, SUFFIXES))
+    return start[257:262] == b"ustar" or path.name.lower().endswith(SUFFIXES)
 
 
 def source(path: Path, options: ReadOptions, scratch: Path) -> Source:
-    if not (tars := shards(path, _SUFFIXES)):
+    if not (tars := shards(path, SUFFIXES)):
         raise InputError(f"{path} is not a folder of tars. Name the tars themselves.")
     return Source(
         fingerprint_files(path if path.is_dir() else path.parent, tars),
-        ((tar.name, piece) for tar in tars for piece in in_pieces(_samples(tar, scratch), _size)),
+        ((tar.name, piece) for tar in tars for piece in in_pieces(samples(tar, scratch), _size)),
         partial(_read_piece, options),
         advice="A sample is <key>.jpg with <key>.txt or <key>.json. In a compressed tar they must follow one another.",
     )
 
 
-def _samples(tar: Path, scratch: Path) -> Iterator[_Sample | Dropped]:
+def samples(tar: Path, scratch: Path) -> Iterator[_Sample | Dropped]:
     with tar.open("rb") as file:
         is_compressed = file.read(2) == b"\x1f\x8b"
     members = _members(tar, is_compressed)
     if is_compressed:  # it can only be read in order
         for key, run in itertools.groupby(members, lambda member: isinstance(member, tuple) and member[0]):
             together: list[Any] = list(run)
-            yield from [(key, [File(name, content) for _, name, content in together])] if key else together
+            yield from [(key, [File(name, content, span) for _, name, span, content in together])] if key else together
         return
     with open_groups(scratch) as groups:  # `tar` itself writes a folder's files in any order
         for member in members:
             if isinstance(member, Dropped):
                 yield member
             else:
-                groups.add(member[0], member[1:])
+                groups.add(member[0], member[1:3])
         for key, files in groups:
             yield (
                 key,
-                [File(name, Stored(f"{tar.resolve()} {span}", partial(_fetch, tar, *span))) for name, span in files],
+                [
+                    File(name, Stored(f"{tar.resolve()} {span}", partial(_fetch, tar, *span)), span)
+                    for name, span in files
+                ],
             )
 
 
@@ -88,9 +91,9 @@ def _members(path: Path, is_compressed: bool) -> Iterator[_Member | Dropped]:
                         "file", name, path.name, "other_file", f"not a plain file of at most {MAX_RECORD:,} bytes"
                     )
                     continue
-                content = file.read(member.size) if is_compressed else (member.offset_data, member.size)
+                content = file.read(member.size) if is_compressed else b""
                 if (file.tell() if is_compressed else size) >= member.offset_data + member.size:
-                    yield folder + slash + base.partition(".")[0], name, content
+                    yield folder + slash + base.partition(".")[0], name, (member.offset_data, member.size), content
             file.seek(tar.offset)  # tarfile takes a damaged header for the end
             if not (rest := file.read(2**20)) or rest.strip(b"\0"):
                 raise tarfile.ReadError("no header follows, nor the mark of its end")

@@ -1,0 +1,56 @@
+"""The index that is in `--out` already: what of it still holds, and what may leave it."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+from ttn_fast.artefact import Artefact
+from ttn_fast.embed.catalogue import Catalogue
+from ttn_fast.embed.index import INPUTS
+from ttn_fast.output import Output, Plan
+from ttn_fast.progress import say
+
+
+def plan_of_a_picture(plan: Plan) -> Plan:
+    """What decides one picture's vectors. While that stays, they are never computed again."""
+    settings = {name: value for name, value in plan.settings.items() if name != "fps"}
+    return Plan(settings, {"model": plan.inputs.get("model", "")})
+
+
+def reusable_index(output: Output, plan: Plan) -> Artefact | None:
+    """The index that is there, if its vectors still hold. New inputs update it; any other change needs `overwrite`."""
+    if (earlier := output.previous) is None:
+        return None
+    was = Plan.of(earlier)
+    problems = replace(plan, inputs=was.inputs | {"model": plan.inputs["model"]}).differences(was)
+    if damage := output.damage(by_content=output.overwrite or was != plan):  # its rows are about to be copied
+        problems.append(damage)
+    if problems:
+        output.refuse_unless_overwriting(problems)
+    still_holds = INPUTS in earlier.files and plan_of_a_picture(was) == plan_of_a_picture(plan)
+    return earlier if still_holds and not damage else None
+
+
+def check_what_leaves(catalogue: Catalogue, output: Output) -> None:
+    """Files come and go, but an INPUT that is left out, or is empty as an unplugged drive is, may be a mistake."""
+    leaving = 0
+    for path, origin, rows, has_others in catalogue.unwanted():
+        leaving += rows
+        file = Path(path)
+        if rows and not has_others and not (path == origin and file.is_absolute() and _was_deleted(file)):
+            where = os.path.normpath(output.path.resolve() / origin)
+            output.refuse_unless_overwriting([f"it would lose the rows of {where}, which is not named now or is empty"])
+    if leaving:
+        say(f"{leaving:,} rows leave the index, as their files have changed or are no longer among the inputs.")
+
+
+def _was_deleted(file: Path) -> bool:
+    return file.parent.is_dir() and not file.exists()
+
+
+def remove_stray_shards(output: Output) -> None:
+    """A run that was killed while it published leaves shards that no manifest lists, which a glob would find."""
+    for name in ("images", "articles"):
+        for file in output.path.glob(f"{name}-*-{'[0-9]' * 5}.npy"):
+            if not (output.previous and file.name in output.previous.files):
+                file.unlink()

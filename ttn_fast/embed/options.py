@@ -1,0 +1,34 @@
+"""How `ttn embed` was asked to work."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ttn_fast.errors import InputError
+from ttn_fast.model.settings import check_layer
+
+_MOST_FPS = 240
+
+
+@dataclass(frozen=True)
+class Options:
+    layers: Sequence[str] = ("prob",)
+    dtype: str = "float32"
+    precision: str = "auto"
+    fps: float = 1.0
+    batch_size: int = 64
+    device: str = "auto"
+    loader: str = "auto"
+
+    def __post_init__(self) -> None:
+        for layer in self.layers or [""]:
+            check_layer(layer)
+        if self.batch_size < 1:
+            raise InputError(f"The batch size must be 1 or more, not {self.batch_size}.")
+        if not (self.fps == 0 or 0.001 <= self.fps <= _MOST_FPS):
+            raise InputError(f"--fps must be from 0.001 to {_MOST_FPS}, or 0 to pass over videos, not {self.fps}.")
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Those that decide the index."""
+        return {"layer": ",".join(self.layers), "dtype": self.dtype, "precision": self.precision, "fps": self.fps}

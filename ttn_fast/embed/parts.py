@@ -1,0 +1,103 @@
+"""A part is a few seconds' work on disk: whole units, in the files of an index. A kill loses only the open one."""
+
+import itertools
+import json
+import time
+import uuid
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from ttn_fast.corpus.pictures import Unusable
+from ttn_fast.embed.index import CollectionWriter, input_table
+from ttn_fast.embed.inputs import Entry
+from ttn_fast.embed.units import Unit
+from ttn_fast.errors import InputError
+from ttn_fast.files import sync
+from ttn_fast.progress import Progress
+
+SECONDS = 10.0
+
+
+def done_parts(folder: Path) -> Iterator[Path]:
+    return folder.glob("part-*")
+
+
+@dataclass(eq=False)
+class _Tally:
+    unit: Unit
+    rows: int = 0
+    skipped: list[dict[str, str]] = field(default_factory=list)
+
+
+class PartWriter:
+    """Follows units through the encoder, which reads ahead: a unit is complete once a later one's vectors arrive."""
+
+    def __init__(self, folder: Path, scratch: Path, layers: Sequence[str], dtype: str, progress: Progress) -> None:
+        self._folder, self._scratch, self._layers, self._dtype = folder, scratch / "part", layers, dtype
+        self._progress, self._rows = progress, 0
+        self._begun: deque[_Tally] = deque()
+        self._open()
+
+    def follow(self, units: Iterable[Unit], entries: Callable[[Unit], Iterable[Entry]]) -> Iterator[Entry]:
+        for unit in units:
+            self._begun.append(tally := _Tally(unit))
+            yield from (Entry(row | {"tally": tally}, jpeg) for row, jpeg in entries(unit))
+
+    def skip(self, entry: Entry, why: Unusable) -> None:
+        entry.row["tally"].skipped.append({"name": entry.row["name"], "reason": why.reason, "detail": why.detail})
+
+    def write(self, batches: Iterable[tuple[list[Entry], Mapping[str, np.ndarray]]]) -> None:
+        try:
+            for entries, vectors in batches:
+                self._add(entries, {layer: self._stored(entries, layer, vectors[layer]) for layer in self._layers})
+            self._complete_until(None)
+            self._seal()
+        finally:
+            self._files.close()
+
+    def _add(self, entries: list[Entry], vectors: Mapping[str, np.ndarray]) -> None:
+        start = 0
+        for tally, run in itertools.groupby((entry.row for entry in entries), lambda row: row["tally"]):
+            self._complete_until(tally)
+            stop = start + len(rows := list(run))
+            self._images.add(rows, {layer: values[start:stop] for layer, values in vectors.items()})
+            tally.rows, start = tally.rows + len(rows), stop
+        self._rows += len(entries)
+        self._progress.note = f"{self._rows:,} rows"
+        self._progress.advance(0)
+
+    def _stored(self, entries: list[Entry], layer: str, vectors: np.ndarray) -> np.ndarray:
+        fits = (np.abs(vectors) <= np.finfo(self._dtype).max).all(axis=1)  # false of NaN too
+        if not fits.all():
+            raise InputError(
+                f"{entries[fits.argmin()].row['name']}: {layer} holds a value that is NaN or beyond {self._dtype}. "
+                "Embed with --precision fp32, and without --float16."
+            )
+        return vectors.astype(self._dtype, copy=False)
+
+    def _complete_until(self, current: _Tally | None) -> None:
+        while self._begun and self._begun[0] is not current:
+            tally = self._begun.popleft()
+            skipped = json.dumps(tally.skipped) if tally.skipped else ""
+            self._inputs.add(tally.unit._asdict() | {"rows": tally.rows, "skipped": skipped})
+            self._progress.advance(tally.unit.size)
+            if time.monotonic() - self._opened >= SECONDS:
+                self._seal()
+                self._open()
+
+    def _open(self) -> None:
+        self._scratch.mkdir()
+        self._files, self._opened = ExitStack(), time.monotonic()
+        self._images = self._files.enter_context(CollectionWriter(self._scratch, "images", self._layers))
+        self._inputs = self._files.enter_context(input_table(self._scratch))
+
+    def _seal(self) -> None:
+        self._files.close()
+        for file in self._scratch.iterdir():
+            sync(file)
+        self._scratch.rename(self._folder / f"part-{uuid.uuid4().hex}")
