@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -177,10 +178,18 @@ def shards(path: Path, suffixes: tuple[str, ...]) -> list[Path]:
     return found
 
 
+def as_on_disk(folder: Path, name: str) -> Path:
+    """macOS opens a file whether its accents are composed or not, so a name from there may be in the other form."""
+    if name.isascii():
+        return folder / name
+    forms = (folder / form for form in (name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name)))
+    return next(filter(os.path.exists, forms), folder / name)
+
+
 def inside(folder: Path, name: str) -> Path | Missing:
     """The file that a page or a record names, unless `..`, an absolute path or a link leads out of `folder`."""
     try:
-        path = Path(os.path.realpath(folder / name))
+        path = Path(os.path.realpath(as_on_disk(folder, name)))
     except ValueError:  # a NUL, or a character that the file system's encoding lacks
         return Missing("missing_image", "no file can have this name")
     is_inside = path.is_relative_to(os.path.realpath(folder))

@@ -16,7 +16,17 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from ttn_fast.corpus.sources.base import PIECE_RECORDS, Article, Dropped, Item, Missing, Picture, Source, in_pieces
+from ttn_fast.corpus.sources.base import (
+    PIECE_RECORDS,
+    Article,
+    Dropped,
+    Item,
+    Missing,
+    Picture,
+    Source,
+    as_on_disk,
+    in_pieces,
+)
 from ttn_fast.corpus.sources.columns import CREDITS, Row
 from ttn_fast.corpus.store import content_key
 from ttn_fast.files import scratch_database, stamp, storable
@@ -139,7 +149,7 @@ def _locate(name: str, table: Path) -> Path | Missing:
     """Where a cell's image is. A backslash separates folders, unless a file really has one."""
     if re.match(r"(?i)(https?|ftp|s3|gs)://", name):
         return Missing("image_is_a_url", "ingest downloads nothing from a table")
-    path = table.parent / name
+    path = as_on_disk(table.parent, name)
     if "\\" in name and not os.path.exists(path):  # noqa: PTH110  (this one never raises)
-        path = table.parent / name.replace("\\", "/")
+        path = as_on_disk(table.parent, name.replace("\\", "/"))
     return path.absolute()

@@ -23,6 +23,7 @@ from ttn_fast.corpus.sources.base import (
     Picture,
     ReadOptions,
     Source,
+    as_on_disk,
     fingerprint_files,
     in_pieces,
     inside,
@@ -134,7 +135,7 @@ def _find(folder: Path | None, name: str) -> Path | Missing:
     if folder:
         flat = [name, name.replace("_", " ")]
         for place in hashed(name), *flat, *(written[0].lower() + written[1:] for written in flat):
-            if os.path.isfile(folder / place):  # noqa: PTH113  (this one never raises)
+            if os.path.isfile(as_on_disk(folder, place)):  # noqa: PTH113  (this one never raises)
                 return inside(folder, place)
     return Missing("missing_image", "it is not in the --images folder")
 
