@@ -1,141 +1,138 @@
-"""Images per second of the `paper` network, from JPEGs at batch 128 on the CPU: ttn-fast against stock PyTorch.
+"""Images per second of the `paper` network at batch 128: ttn-fast against stock PyTorch, on the same JPEGs.
 
-    python benchmarks/train.py SOURCE [--out benchmarks/results/train.json]
+    python benchmarks/train.py TARGETS [--device cpu] [--out benchmarks/results/train.json]
 
-Both read the same 256×256 JPEGs and targets. They take turns, each in a new process, so that neither inherits the
-other's allocator settings. Stock runs with and without DataLoader workers, and the faster counts.
+On a CPU, ours decodes every batch, and stock is fp32 with and without DataLoader workers; the faster counts.
+On a GPU, ours runs with each loader that is there, and with apex if it is. Stock has AMP, channels-last, fused SGD,
+cuDNN's search, a worker for each core and pinned bytes that the GPU normalises.
 """
 
-import argparse
 import json
-import multiprocessing
-import resource
 import statistics
-import sys
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from importlib import metadata
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
 
 import numpy as np
+import race
 import torch
+from stock import stock_caffenet
 
 import ttn_fast
-from ttn_fast.devices import choose_precision, describe_device
+from ttn_fast.devices import DTYPES, choose_device, choose_precision
+from ttn_fast.extras import is_installed
+from ttn_fast.feed.decoders import missing
 from ttn_fast.kernels.crop_flip_normalise import MEAN_BGR
+from ttn_fast.threads import thread_count
 from ttn_fast.topics.targets import Targets
 
-BATCH_SIZE, WARM_UP = 128, 2
+_MOST_FILES = 20_000
 
 
-def ours(work: Path, steps: int) -> float:
+class Course(NamedTuple):
+    """The first `warm_up` windows of `window` steps are not timed."""
+
+    batch_size: int
+    window: int
+    warm_up: int
+    windows: int
+
+
+ON_A_CPU, ON_A_GPU = Course(128, 1, 2, 4), Course(128, 40, 2, 10)
+
+
+def ours(targets: Path, device: torch.device, course: Course, settings: dict[str, Any]) -> float:
     """The real trainer, timed by its own metrics. One more step follows, so the last timed one still decodes ahead."""
-    settings = {"train.steps": WARM_UP + steps + 1, "train.log_every": 1, "feed.held_out": 0}
-    with TemporaryDirectory(dir=work) as model:
-        ttn_fast.train_model(work / "targets", model, recipe="paper", settings=settings, device="cpu")
-        records = map(json.loads, Path(model, "metrics.jsonl").read_text().splitlines()[WARM_UP:-1])
+    steps = course.window * (course.warm_up + course.windows) + 1
+    timed = {"train.steps": steps, "train.log_every": course.window, "train.batch_size": course.batch_size}
+    with TemporaryDirectory() as model:
+        settings = settings | timed | {"feed.held_out": 0}
+        ttn_fast.train_model(targets, model, recipe="paper", settings=settings, device=str(device))
+        records = map(json.loads, Path(model, "metrics.jsonl").read_text().splitlines()[course.warm_up : -1])
         return statistics.harmonic_mean(record["images_per_second"] for record in records)
 
 
-def stock(work: Path, steps: int, workers: int) -> float:
-    from stock import stock_caffenet
+def stock(files: Path, device: torch.device, course: Course, workers: int, amp: bool) -> float:
     from torchvision import datasets
     from torchvision.transforms import v2
 
-    targets = torch.from_numpy(np.load(work / "image_targets.npy"))
-    centre = v2.Normalize(MEAN_BGR[::-1], (1, 1, 1))
-    transform = v2.Compose(
-        [v2.PILToTensor(), v2.RandomCrop(227), v2.RandomHorizontalFlip(), v2.ToDtype(torch.float32), centre]
-    )
-    images = datasets.ImageFolder(work / "jpegs", transform)
+    torch.backends.cudnn.benchmark = True
+    targets, size = torch.from_numpy(np.load(files / "targets.npy")), course.batch_size
+    images = datasets.ImageFolder(files, v2.Compose([v2.PILToTensor(), v2.RandomCrop(227), v2.RandomHorizontalFlip()]))
     images.samples = [(path, targets[int(Path(path).stem)]) for path, _ in images.samples]
-    sampler = torch.utils.data.RandomSampler(images, num_samples=BATCH_SIZE * (WARM_UP + steps + 2 * workers))
-    context = "fork" if workers else None
-    batches = iter(
-        torch.utils.data.DataLoader(
-            images, BATCH_SIZE, sampler=sampler, num_workers=workers, multiprocessing_context=context
-        )
-    )
-    network = stock_caffenet(targets.shape[1])
-    optimiser = torch.optim.SGD(network.parameters(), lr=0.001, momentum=0.9, weight_decay=5e-4)
-    finished = []
-    for _ in range(WARM_UP + steps):
-        pixels, topics = next(batches)
-        loss = torch.nn.functional.binary_cross_entropy_with_logits(network(pixels), topics, reduction="sum")
+    steps = course.window * (course.warm_up + course.windows)
+    sampler = torch.utils.data.RandomSampler(images, num_samples=size * (steps + 2 * workers))
+    options = {"pin_memory": device.type == "cuda", "multiprocessing_context": "fork" if workers else None}
+    batches = iter(torch.utils.data.DataLoader(images, size, sampler=sampler, num_workers=workers, **options))
+
+    layout = torch.channels_last if amp else torch.contiguous_format
+    dtype = DTYPES[choose_precision("auto", device)[0]] if amp else torch.float32
+    network = stock_caffenet(targets.shape[1]).to(device, memory_format=layout)
+    optimiser = torch.optim.SGD(network.parameters(), lr=0.001, momentum=0.9, weight_decay=5e-4, fused=amp or None)
+    scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
+    mean, finished = torch.tensor(MEAN_BGR[::-1], device=device).view(3, 1, 1), []
+    for step in range(1, steps + 1):
+        pixels, topics = (part.to(device, non_blocking=True) for part in next(batches))
+        with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
+            logits = network(pixels.contiguous(memory_format=layout) - mean)
+            loss = torch.nn.functional.binary_cross_entropy_with_logits(logits, topics, reduction="sum") / size
         optimiser.zero_grad()
-        (loss / BATCH_SIZE).backward()
-        optimiser.step()
-        finished.append(time.perf_counter())
-    return steps * BATCH_SIZE / (finished[-1] - finished[WARM_UP - 1])
+        scaler.scale(loss).backward()
+        scaler.step(optimiser)
+        scaler.update()
+        if step % course.window == 0:
+            loss.item()
+            finished.append(time.perf_counter())
+    return course.windows * course.window * size / (finished[-1] - finished[course.warm_up - 1])
 
 
-def prepare(source: Path, work: Path) -> None:
-    ttn_fast.ingest(source, work / "corpus")
-    ttn_fast.fit_topics(work / "corpus", work / "targets")
-    targets = Targets(work / "targets")
-    np.save(work / "image_targets.npy", targets.of_images(np.arange(len(targets.corpus))))
-    (work / "jpegs/all").mkdir(parents=True)
-    for image in range(len(targets.corpus)):
-        (work / f"jpegs/all/{image}.jpg").write_bytes(targets.corpus.jpeg(image))
+def unpack(targets: Targets, files: Path) -> None:
+    """The corpus's own JPEGs, as ImageFolder wants them."""
+    images = np.arange(min(len(targets.corpus), _MOST_FILES))
+    np.save(files / "targets.npy", targets.of_images(images))
+    (files / "all").mkdir()
+    for image in images.tolist():
+        (files / f"all/{image}.jpg").write_bytes(targets.corpus.jpeg(image))
 
 
-def with_peak_memory(job: Callable[[], float | None]) -> tuple[float | None, float]:
-    result, peak = job(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return result, peak * (1 if sys.platform == "darwin" else 1024) / 1e9
+def gpu_contenders(targets: Path, files: Path, device: torch.device, course: Course) -> dict[str, Callable[[], float]]:
+    """On a CPU these only serve to check this script."""
+    loaders = [name for name in ("dali", "nvjpeg") if not missing(name, device)] + ["resident"]
+    rows = {name: {"feed.loader": name} for name in loaders}
+    if device.type == "cuda" and is_installed("amp_C"):
+        rows["resident, apex"] = {"feed.loader": "resident", "train.optimizer": "apex"}
+    found = {f"ttn-fast, {name}": partial(ours, targets, device, course, row) for name, row in rows.items()}
+    return found | {"stock with AMP": partial(stock, files, device, course, thread_count(), amp=True)}
 
 
-def in_new_process(job: Callable[[], float | None]) -> tuple[float | None, float]:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(with_peak_memory, job).result()
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("source", type=Path, help="any SOURCE that `ttn ingest` reads")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=5, help="timed steps in a round")
-    parser.add_argument("--out", type=Path, help="write the result here too")
-    arguments = parser.parse_args()
-
-    workers = min(torch.get_num_threads(), 4)
-    contenders = {"ttn-fast": ours} | {
-        f"stock, {count} workers": partial(stock, workers=count) for count in (0, workers)
+def cpu_contenders(targets: Path, files: Path, device: torch.device, course: Course) -> dict[str, Callable[[], float]]:
+    return {"ttn-fast": partial(ours, targets, device, course, {"feed.loader": "cpu"})} | {
+        f"stock, {count} workers": partial(stock, files, device, course, count, amp=False)
+        for count in (0, min(thread_count(), 4))
     }
-    rounds: dict[str, list] = {name: [] for name in contenders}
-    with TemporaryDirectory() as work:
-        in_new_process(partial(prepare, arguments.source, Path(work)))
-        for _ in range(arguments.rounds):
-            for name, contender in contenders.items():
-                rounds[name].append(in_new_process(partial(contender, Path(work), arguments.steps)))
-                print(f"{name}: {rounds[name][-1][0]:.1f} images/s", file=sys.stderr)
 
-    results = {
-        name: {
-            "images_per_second": round(statistics.median(speed for speed, _ in measured), 1),
-            "rounds": [round(speed, 1) for speed, _ in measured],
-            "peak_memory_gb": round(max(peak for _, peak in measured), 2),
-        }
-        for name, measured in rounds.items()
-    }
-    our_speed, *stock_speeds = (result["images_per_second"] for result in results.values())
-    cpu = torch.device("cpu")
-    record = {
-        "ratio": round(our_speed / max(stock_speeds), 2),
+
+def compare(path: Path, device: torch.device, course: Course, rounds: int, gpu_rows: bool) -> dict[str, Any]:
+    targets, field = Targets(path), gpu_contenders if gpu_rows else cpu_contenders
+    with TemporaryDirectory() as files:
+        unpack(targets, Path(files))
+        results = race.race(field(path, Path(files), device, course), rounds, "images_per_second")
+    return {
+        "ratios": race.ratios(results, "images_per_second"),
         "results": results,
-        "hardware": describe_device(cpu),
-        "instructions": torch.backends.cpu.get_cpu_capability(),
-        "precision": choose_precision("auto", cpu)[0],
-        "source": "/".join(arguments.source.parts[-2:]),
-        "steps": arguments.steps,
-        "versions": {name: metadata.version(name) for name in ("torch", "torchvision", "numba", "pillow")},
+        "precision": choose_precision("auto", device)[0],
+        "images": len(targets.corpus),
+        "batch_size": course.batch_size,
+        "steps": course.window * course.windows,
+        **race.machine(device, "torchvision", "numba", "pillow"),
     }
-    print(text := json.dumps(record, indent=1))
-    if arguments.out:
-        arguments.out.write_text(text + "\n")
 
 
 if __name__ == "__main__":
-    main()
+    arguments = race.parser(__doc__).parse_args()
+    on_gpu = (device := choose_device(arguments.device)).type == "cuda"
+    course = ON_A_GPU if on_gpu else ON_A_CPU
+    race.report(compare(arguments.targets, device, course, arguments.rounds, on_gpu), arguments.out)

@@ -49,7 +49,8 @@ def on_four(source, work, tmp_path_factory):
     """One launch of four processes serves many tests."""
     folder, records = tmp_path_factory.mktemp("four"), read_jsonl(source)
     for size in SIZES:
-        rows = [{"text": row["text"], "image": str(source.parent / row["image"])} for row in records[:size]]
+        rows = [{"text": row["text"], "image": str(source.parent / row["image"])} for row in records[: max(size, 8)]]
+        rows[size:] = [row | {"text": "And then?"} for row in rows[size:]]  # enough articles, but not trained on
         ttn_fast.ingest(write_jsonl(folder / f"{size}.jsonl", rows), folder / f"corpus-{size}")
         settings = {"topics.count": 6, "topics.min_articles": 1}
         ttn_fast.fit_topics(folder / f"corpus-{size}", folder / f"targets-{size}", settings=settings)
@@ -128,7 +129,7 @@ def test_two_nodes_train_the_papers_network_as_one_process_does(work, tmp_path):
 
 
 def test_the_dense_layers_go_out_in_bf16_before_the_convolutions_are_done(tmp_path):
-    dist.init_process_group("fake", rank=0, world_size=2, store=dist.HashStore())
+    dist.init_process_group("gloo", rank=0, world_size=1, store=dist.HashStore())
     try:
         network, events = new_network(ModelSettings(), torch.ones(6), seed=0), []
         learner = Learner(network, PAPER.train, torch.device("cpu"), torch.bfloat16, Team(0, 2))

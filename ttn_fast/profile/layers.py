@@ -1,6 +1,7 @@
 """Where a step's time goes, and how near that comes to the device's matrix product."""
 
 import itertools
+import os
 import statistics
 import time
 from collections import defaultdict
@@ -12,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.profiler import ProfilerActivity
 from torch.utils.flop_counter import FlopCounterMode
 
 from ttn_fast.profile.trials import seconds_per_call
@@ -50,9 +52,11 @@ def time_layers(setup: Setup, seconds: float) -> list[dict[str, Any]]:
 
 def write_trace(setup: Setup, path: Path) -> None:
     """One eager step with its loading, in Chrome's trace format."""
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # torch's tracer otherwise chatters on stderr
+    kinds = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * (setup.training.device.type == "cuda")]
     with closing(setup.task.batches(0)) as batches:
         names = list(_flops(setup, next(batches)))
-        with torch.profiler.profile(record_shapes=True, acc_events=True) as profiler:
+        with torch.profiler.profile(activities=kinds, record_shapes=True, acc_events=True) as profiler:
             with _span("load", setup):
                 batch = next(batches)
             _pass(setup, batch, names, lambda *_: None)

@@ -1,0 +1,128 @@
+"""The loaders, the trainer and the encoder, through the public API."""
+
+import itertools
+import json
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors.torch import load_file
+
+import ttn_fast
+from checks import Bench, Skipped, at_most
+from ttn_fast.feed.decoders import missing
+from ttn_fast.topics.targets import Targets
+from ttn_fast.train.graph import WARM_UP
+
+_SMALL = {
+    "model.channels": [16, 16, 16, 16, 32],
+    "model.hidden": 32,
+    "model.crop_size": 67,
+    "model.image_size": 80,
+    "train.batch_size": 16,
+}
+_STEPS = 2 * (WARM_UP + 4)  # either half replays the graph
+_COMPARABLE = {"train.steps": _STEPS, "train.precision": "fp32", "train.drop_every": _STEPS - 3, "feed.held_out": 0}
+
+
+def loaders(bench: Bench) -> dict[str, float]:
+    """The worst picture's mean difference from the `cpu` loader's, in levels of 255, across an epoch's end."""
+
+    def taken(loader: str) -> list[Any]:
+        start = max(len(Targets(bench.targets).corpus) // 16 - 3, 0)
+        options = {"recipe": "paper", "settings": {"train.batch_size": 16}, "device": str(bench.device)}
+        return list(itertools.islice(ttn_fast.batches(bench.targets, loader=loader, start=start, **options), 6))
+
+    expected, differences = taken("cpu"), {}
+    for name in [name for name in ("dali", "nvjpeg", "resident") if not missing(name, bench.device)]:
+        pairs = list(zip(taken(name), expected, strict=True))
+        for ours, theirs in pairs:
+            torch.testing.assert_close((ours.ids, ours.targets), (theirs.ids, theirs.targets), atol=0, rtol=0)
+        each = torch.cat([(ours.images - theirs.images).abs().mean((1, 2, 3)) for ours, theirs in pairs])
+        differences[name] = each.max().item()
+    return at_most(3, differences)  # decoders upsample colour in different ways
+
+
+def graph(bench: Bench) -> dict[str, float]:
+    eager = _trained(bench, "eager", _COMPARABLE | {"train.cuda_graph": False})
+    return _alike(bench, _trained(bench, "graphed", _COMPARABLE), eager)
+
+
+def resume(bench: Bench) -> dict[str, float]:
+    _trained(bench, "resumed", _COMPARABLE | {"train.steps": _STEPS // 2})
+    return _alike(bench, _trained(bench, "resumed", _COMPARABLE), _trained(bench, "unbroken", _COMPARABLE))
+
+
+def two_processes(bench: Bench) -> dict[str, float]:
+    if bench.device.type == "cuda" and torch.cuda.device_count() < 2:
+        raise Skipped("NCCL needs two GPUs")
+    flags = [f"--set={name}={value}" for name, value in _settings(bench, _COMPARABLE).items()]
+    agent = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
+    command = ["-m", "ttn_fast", "train", bench.targets, "--out", bench.scratch / "two", "--recipe=paper", *flags]
+    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    subprocess.run([*agent, *rendezvous, *command, f"--device={bench.device.type}"], check=True, stdout=sys.stderr)
+    return _alike(bench, bench.scratch / "two", _trained(bench, "one", _COMPARABLE))
+
+
+def loss_falls(bench: Bench) -> dict[str, float]:
+    """The last fifth's loss as a share of the first's."""
+    runs = [("paper", "auto"), ("small", "auto"), *[("paper", "fp16")] * (bench.device.type == "cuda")]
+    steps, shares = 50 if bench.is_small else 300, {}
+    for recipe, precision in runs:
+        settings = {"train.steps": steps, "train.log_every": steps // 5, "train.precision": precision}
+        lines = (_trained(bench, recipe + precision, settings, recipe) / "metrics.jsonl").read_text().splitlines()
+        shares[f"{recipe}, {precision}"] = json.loads(lines[-1])["loss"] / json.loads(lines[0])["loss"]
+    return at_most(0.99, shares)
+
+
+def embedding(bench: Bench) -> dict[str, float]:
+    """How far the device's fc7 is from the CPU's in fp32, as a share of how far the pictures are from each other."""
+    model, rows = _trained(bench, "model", {"train.steps": _STEPS}, "small"), []
+    for name, device, precision in [("device", str(bench.device), "auto"), ("cpu", "cpu", "fp32")]:
+        corpus, out = Targets(bench.targets).corpus.artefact.path, bench.scratch / name
+        ttn_fast.build_index(model, corpus, out, layer="fc7", device=device, precision=precision)
+        rows.append(np.concatenate([np.load(shard) for shard in sorted(out.glob("fc7*.npy"))]))
+    spread = np.linalg.norm(rows[1] - rows[1].mean(0))
+    return at_most(0.1, {"fc7": float(np.linalg.norm(rows[0] - rows[1]) / spread)})
+
+
+def profiler(bench: Bench) -> dict[str, Any]:
+    options = {"recipe": "paper", "settings": _settings(bench, {}), "seconds": 1 if bench.is_small else 10}
+    profile = ttn_fast.profile_training(bench.targets, out := bench.scratch / "p", device=str(bench.device), **options)
+    kind = "kernel" if bench.device.type == "cuda" else "cpu_op"
+    if not any(event.get("cat") == kind for event in json.loads((out / "trace.json").read_text())["traceEvents"]):
+        raise AssertionError(f"the trace has no {kind}")
+    if not all(layer["forward_ms"] + layer["backward_ms"] > 0 for layer in profile["layers"] if layer["flop"]):
+        raise AssertionError(f"a layer took no time: {profile['layers']}")
+    return profile
+
+
+def _settings(bench: Bench, settings: dict[str, Any]) -> dict[str, Any]:
+    """`nvjpeg` starts at once, where `resident` would first decode the whole corpus."""
+    return (
+        (_SMALL if bench.is_small else {})
+        | {"feed.loader": "nvjpeg" if bench.device.type == "cuda" else "cpu"}
+        | settings
+    )
+
+
+def _trained(bench: Bench, name: str, settings: dict[str, Any], recipe: str = "paper") -> Path:
+    out = bench.scratch / name
+    ttn_fast.train_model(
+        bench.targets, out, recipe=recipe, settings=_settings(bench, settings), device=str(bench.device)
+    )
+    return out
+
+
+def _alike(bench: Bench, model: Path, expected: Path) -> dict[str, float]:
+    """The weights' difference, as a share of how far training moved them."""
+    start = _trained(bench, "start", _COMPARABLE | {"train.steps": 1, "train.learning_rate": 0})
+    ours, theirs, first = (load_file(folder / "model.safetensors") for folder in (model, expected, start))
+    apart, moved = (
+        torch.stack([(one[name] - theirs[name]).float().norm() for name in first if "weight" in name]).norm()
+        for one in (ours, first)
+    )
+    return at_most(0.01, {"difference": (apart / moved).item()})
