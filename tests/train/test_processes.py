@@ -50,7 +50,7 @@ def on_four(source, work, tmp_path_factory):
     folder, records = tmp_path_factory.mktemp("four"), read_jsonl(source)
     for size in SIZES:
         rows = [{"text": row["text"], "image": str(source.parent / row["image"])} for row in records[: max(size, 8)]]
-        rows[size:] = [row | {"text": "And then?"} for row in rows[size:]]  # enough articles, but not trained on
+        rows[size:] = [row | {"text": f"And {n}?"} for n, row in enumerate(rows[size:])]  # counted, but not trained on
         ttn_fast.ingest(write_jsonl(folder / f"{size}.jsonl", rows), folder / f"corpus-{size}")
         settings = {"topics.count": 6, "topics.min_articles": 1}
         ttn_fast.fit_topics(folder / f"corpus-{size}", folder / f"targets-{size}", settings=settings)
