@@ -32,14 +32,14 @@ def runs(source, tmp_path_factory):
     """A finished `ttn run` for each method."""
     out = tmp_path_factory.mktemp("methods")
     for method, count in DIMENSIONS.items():
-        settings = TINY | {"topics.method": method, "topics.count": count, "topics.passes": 25, "train.steps": 50}
+        settings = TINY | {"topics.method": method, "topics.count": count, "topics.passes": 25, "train.steps": 150}
         ttn_fast.run(source, out / method, settings=settings, device="cpu")
     return out
 
 
 @pytest.mark.parametrize("method", DIMENSIONS)
 def test_words_find_their_pictures_by_cosine(runs, source, method):
-    model, pictures = ttn_fast.load(runs / method / "model"), np.load(runs / method / "index/images-00000.npy")
+    model, pictures = ttn_fast.load(runs / method / "model"), np.load(runs / method / "index/images-prob-00000.npy")
     for subject, query in SUBJECTS.items():
         found = ttn_fast.search(runs / method / "index", text=query, k=3)
         assert found["measure"] == "cosine"
