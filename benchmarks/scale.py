@@ -33,9 +33,11 @@ PAGE = "<page><title>Article {}</title><ns>0</ns><revision><text>{}</text></revi
 
 
 def write_source(folder: Path, table: list[dict[str, str]], photographs: list[Path], times: int) -> None:
-    draw, paragraphs = random.Random(times), defaultdict(list)
+    draw, paragraphs, lengths = random.Random(times), defaultdict(list), []
     for row in table:
-        paragraphs[row["subject"]] += row["text"].splitlines()
+        own = [line for line in row["text"].splitlines() if line.strip()]
+        paragraphs[row["subject"]] += own
+        lengths.append(max(len(own), 5))
     articles = len(table) * times
     images = articles * 5 // 4
     (folder / "images").mkdir(parents=True, exist_ok=True)
@@ -50,7 +52,7 @@ def write_source(folder: Path, table: list[dict[str, str]], photographs: list[Pa
     with (folder / "partial.xml").open("w", encoding="utf-8") as dump:
         dump.write("<mediawiki>\n")
         for number, row in enumerate(table * times):
-            lines = draw.choices(paragraphs[row["subject"]], k=max(len(row["text"].splitlines()), 5))
+            lines = draw.choices(paragraphs[row["subject"]], k=lengths[number % len(table)])
             lines += [f"[[File:{image}.jpg|thumb]]" for image in range(number, images, articles)]
             dump.write(PAGE.format(number, escape("\n".join(lines))))
         dump.write("</mediawiki>\n")
