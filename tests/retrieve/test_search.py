@@ -1,15 +1,18 @@
 import shutil
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
+import torch
 from scipy.spatial.distance import cdist
 from scipy.special import rel_entr
 from tiny import TINY, read_jsonl
 
 import ttn_fast
 from ttn_fast.embed import index
+from ttn_fast.kernels import kl_topk
 
 
 def found(index, **query):
@@ -46,6 +49,23 @@ def test_each_direction_ranks_by_its_own_kl(work, source):
     assert_ranked(
         found(work / "index", text="snow and pines", find="articles"), titles, rel_entr(text, articles).sum(1)
     )
+
+
+def test_a_named_gpu_searches_by_the_cuda_kernel(work, host_gpu, monkeypatch):
+    def answers(device):
+        opened = ttn_fast.Searcher(work / "index", device=device)
+        return opened.by_text("snow and pines")["results"] + opened.by_row(7, find="articles")["results"]
+
+    expected, launches = answers("cpu"), host_gpu.launches
+    stand_in = Mock(type="cuda")
+    monkeypatch.setattr("ttn_fast.devices.choose_device", lambda name: stand_in)
+    monkeypatch.setattr(torch, "tensor", lambda values, device: device is stand_in and torch.from_numpy(values.copy()))
+    host_gpu.install(monkeypatch)
+    monkeypatch.setattr(kl_topk, "_gpu_of", lambda _, queries: torch.is_tensor(queries) and torch.device("cpu"))
+    assert answers("auto") == expected
+    assert host_gpu.launches == launches
+    assert answers("cuda") == [hit | {"distance": pytest.approx(hit["distance"], abs=1e-6)} for hit in expected]
+    assert host_gpu.launches == launches + 2
 
 
 def test_other_layers_rank_by_cosine_across_shards(work, source, tmp_path, monkeypatch):

@@ -1,0 +1,191 @@
+"""However an index is killed, shared or added to, it is that of one unbroken run."""
+
+import os
+import shutil
+import signal
+
+import pytest
+from runs import ended, free_port, python
+from tiny import TINY, contents, picture
+
+import ttn_fast
+from ttn_fast.embed import parts, units
+
+# The command line, with a part for each picture. It kills itself at the `nth` rename to a name that matches `pattern`.
+SCRIPT = """
+import os, pathlib, signal, sys
+from ttn_fast.cli import main
+from ttn_fast.embed import parts, units
+
+pattern, nth, *arguments = sys.argv[1:]
+parts.SECONDS, units.RUN, renames, replace = 0, 4, [], pathlib.Path.replace
+
+def rename(old, new):
+    renames.extend([new] * replace(old, new).match(pattern))
+    if len(renames) == int(nth):
+        os.kill(os.getpid(), signal.SIGKILL)
+    return new
+
+pathlib.Path.replace = pathlib.Path.rename = rename
+main(arguments)
+"""
+
+
+@pytest.fixture
+def photos(tmp_path):
+    for number in range(20):
+        picture(tmp_path / f"photos/{number:02}.jpg", seed=number)
+    (tmp_path / "photos/05-empty.jpg").touch()
+    return tmp_path / "photos"
+
+
+@pytest.fixture
+def unbroken(embed, photos, tmp_path):
+    embed(photos, "unbroken")
+    return contents(tmp_path / "unbroken")
+
+
+@pytest.fixture
+def script(work, photos, tmp_path):
+    def arguments(pattern="never", nth=1):
+        command = ["embed", work / "model", photos, "--out", tmp_path / "index", "--batch-size=4"]
+        return [tmp_path / "script.py", pattern, nth, *command]
+
+    (tmp_path / "script.py").write_text(SCRIPT)
+    return arguments
+
+
+def as_rank(monkeypatch, rank, count):
+    monkeypatch.setattr(units, "RUN", 4)
+    monkeypatch.setenv("RANK", str(rank))
+    monkeypatch.setenv("WORLD_SIZE", str(count))
+
+
+@pytest.mark.parametrize(
+    ("pattern", "nth", "left"),
+    [("part-*", 10, 11), ("index/images-*.npy", 1, 0), ("manifest.json", 1, 0)],
+    ids=["halfway", "while publishing", "before clearing up"],
+)
+def test_a_killed_run_goes_on_where_it_was(pattern, nth, left, script, embed, photos, unbroken, decoded, tmp_path):
+    with python(*script(pattern, nth)) as process:
+        ended(process, -signal.SIGKILL)
+    embed(photos)
+    assert sorted(decoded) == [f"{number:02}.jpg" for number in range(20 - left, 20)]
+    assert contents(tmp_path / "index") == unbroken
+
+
+def test_torchrun(script, unbroken, tmp_path):
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    with python(*torchrun, f"--master-port={free_port()}", *script()) as process:
+        out, err = ended(process)
+    assert "Embedding 12 pictures" in err
+    assert "Embedding 9 pictures" in err
+    assert "20 images" in out
+    assert contents(tmp_path / "index") == unbroken
+
+
+def test_shares_one_after_another_embed_each_file_once(embed, photos, unbroken, decoded, tmp_path, monkeypatch):
+    for rank in (2, 0):
+        as_rank(monkeypatch, rank, 3)
+        assert embed(photos)["unfinished"]
+    with pytest.raises(ttn_fast.InputError, match="unfinished"):
+        ttn_fast.search(tmp_path / "index", text="boat")
+    as_rank(monkeypatch, 1, 3)
+    assert embed(photos)["rows"] == 20
+    assert len(decoded) == len(set(decoded)) == 21
+    assert contents(tmp_path / "index") == unbroken
+
+
+def test_shares_of_a_corpus_and_of_an_update(embed, work, photos, tmp_path, monkeypatch):
+    embed(photos)
+    for rank in (1, 0):
+        as_rank(monkeypatch, rank, 2)
+        summary = embed([work / "corpus", photos])
+    as_rank(monkeypatch, 0, 1)
+    assert (summary["rows"], summary["articles"]) == (80, 60)
+    embed([work / "corpus", photos], "unbroken")
+    assert contents(tmp_path / "index") == contents(tmp_path / "unbroken")
+
+
+def test_only_what_is_new_or_changed_is_embedded(embed, photos, decoded, tmp_path):
+    embed(photos)
+    decoded.clear()
+    assert embed(photos)["rows"] == 20
+    assert not decoded
+
+    picture(photos / "03-new.jpg", seed=30), picture(photos / "05-empty.jpg", seed=31)
+    picture(photos / "11.jpg", seed=32), (photos / "17.jpg").unlink()
+    summary = embed(photos)
+    assert sorted(decoded) == ["03-new.jpg", "05-empty.jpg", "11.jpg"]
+    assert (summary["rows"], summary["skipped"]) == (21, 0)
+    embed(photos, "unbroken")
+    assert contents(tmp_path / "index") == contents(tmp_path / "unbroken")
+
+
+def test_a_folder_spelled_another_way_is_renamed_and_not_embedded(embed, photos, decoded, tmp_path, monkeypatch):
+    embed(photos)
+    decoded.clear()
+    monkeypatch.chdir(tmp_path)
+    assert embed(["photos", photos / "01.jpg"])["rows"] == 20
+    assert not decoded
+    embed("photos", "unbroken")
+    for name in ("images.parquet", "skipped.jsonl"):
+        assert (tmp_path / "index" / name).read_bytes() == (tmp_path / "unbroken" / name).read_bytes()
+
+
+@pytest.mark.parametrize("how", ["left out", "emptied"])
+def test_a_whole_input_leaves_only_with_overwrite(how, embed, photos, decoded, tmp_path):
+    other = picture(tmp_path / "other/a.jpg").parent
+    embed([photos, other])
+    before, inputs = contents(tmp_path / "index"), [other] if how == "left out" else [photos, other]
+    if how == "emptied":
+        shutil.rmtree(photos), photos.mkdir()
+    with pytest.raises(ttn_fast.InputError, match=r"would lose the rows of .*photos.*--overwrite"):
+        embed(inputs)
+    assert contents(tmp_path / "index") == before
+    decoded.clear()
+    assert embed(inputs, overwrite=True)["rows"] == 1
+    assert not decoded
+
+
+@pytest.mark.parametrize("change", [{"layer": "fc7"}, {"float16": True}], ids=str)
+@pytest.mark.parametrize("ranks", [1, 2], ids=["finished", "unfinished"])
+def test_other_settings_are_never_mixed_in(change, ranks, embed, photos, tmp_path, monkeypatch):
+    as_rank(monkeypatch, 0, ranks)
+    embed(photos)
+    as_rank(monkeypatch, 0, 1)
+    with pytest.raises(ttn_fast.InputError, match=r"was (prob|float32).*--overwrite"):
+        embed(photos, **change)
+    embed(photos, overwrite=True, **change), embed(photos, "unbroken", **change)
+    assert contents(tmp_path / "index") == contents(tmp_path / "unbroken")
+
+
+def test_another_model_embeds_everything_again(embed, work, photos, unbroken, tmp_path):
+    ttn_fast.train_model(work / "targets", tmp_path / "model", settings=TINY, device="cpu")
+    ttn_fast.build_index(tmp_path / "model", photos, tmp_path / "index", batch_size=4)
+    with pytest.raises(ttn_fast.InputError, match="model changed"):
+        embed(photos)
+    embed(photos, overwrite=True)
+    assert contents(tmp_path / "index") == unbroken
+
+
+def test_a_damaged_shard_is_not_copied_into_an_update(embed, photos, tmp_path):
+    embed(photos), picture(photos / "new.jpg")
+    with (tmp_path / "index/images-prob-00000.npy").open("rb+") as shard:
+        shard.seek(-8, os.SEEK_END), shard.write(b"\x01" * 8)
+    with pytest.raises(ttn_fast.InputError, match="damaged"):
+        embed(photos)
+    embed(photos, overwrite=True), embed(photos, "unbroken")
+    assert contents(tmp_path / "index") == contents(tmp_path / "unbroken")
+
+
+def test_an_interrupted_update_leaves_the_index_in_use(embed, photos, tmp_path, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    embed(photos), picture(photos / "new.jpg")
+    before = ttn_fast.search(tmp_path / "index", text="boat")
+    monkeypatch.setattr(parts.PartWriter, "_seal", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        embed(photos)
+    assert ttn_fast.search(tmp_path / "index", text="boat") == before
