@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from ttn_fast.kernels.kl_topk import KLIndex as KLIndex
     from ttn_fast.kernels.kl_topk import kl_topk as kl_topk
     from ttn_fast.kernels.sigmoid_cross_entropy import sigmoid_cross_entropy as sigmoid_cross_entropy
+    from ttn_fast.model.export import export_model as export_model
     from ttn_fast.model.importing import import_model as import_model
     from ttn_fast.pipeline import batches as batches
     from ttn_fast.pipeline import fit_topics as fit_topics
@@ -39,6 +40,7 @@ _MODULES = {
     "demo": "demonstration",
     "doctor": "diagnosis",
     "evaluate_pairs": "evaluate.pairs",
+    "export_model": "model.export",
     "fit_topics": "pipeline",
     "import_model": "model.importing",
     "ingest": "pipeline",

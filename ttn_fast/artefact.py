@@ -10,7 +10,7 @@ from typing import Any, Literal, Self
 from ttn_fast.errors import InputError
 from ttn_fast.files import MARKER, PathLike
 
-Kind = Literal["corpus", "targets", "model", "index", "profile"]
+Kind = Literal["corpus", "targets", "model", "index", "profile", "export"]
 
 FORMAT = 1
 MANIFEST = "manifest.json"
@@ -18,6 +18,7 @@ MADE_BY = {
     "corpus": "ttn ingest",
     "targets": "ttn topics",
     "model": "ttn train",
+    "export": "ttn export",
     "index": "ttn embed",
     "profile": "ttn profile",
 }
@@ -61,6 +62,11 @@ class Artefact:
         if version > FORMAT:
             raise InputError(f"{path} has format {version}, and this ttn-fast reads up to {FORMAT}. Upgrade ttn-fast.")
         raise InputError(f"{path / MANIFEST} is damaged, edited or not ttn-fast's. Restore it, or make {path} again.")
+
+    @property
+    def provenance(self) -> dict[str, str]:
+        """What every result from a MODEL carries: the name of its `pretrained` backbone, if it has one."""
+        return {"pretrained": self.summary["pretrained"]} if "pretrained" in self.summary else {}
 
     def damaged_file(self) -> Path | None:
         for name, size in self.files.items():

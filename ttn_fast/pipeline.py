@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ttn_fast import recipes
-from ttn_fast.artefact import Artefact
+from ttn_fast.artefact import MANIFEST, Artefact
 from ttn_fast.corpus import ingest as ingesting
 from ttn_fast.corpus.shares import own_share
 from ttn_fast.corpus.sources.base import ReadOptions
@@ -146,6 +146,7 @@ def run(
 ) -> dict[str, Any]:
     """Make `out`'s corpus, targets, model and index, skipping what is up to date."""
     from ttn_fast.devices import choose_device
+    from ttn_fast.model.backbones import find_backbone
 
     if process_count() > 1:
         raise InputError("`ttn run` is one process. Under torchrun, use `ttn ingest`, `ttn train` and `ttn embed`.")
@@ -153,6 +154,8 @@ def run(
     # Fail now, not after hours of ingest.
     choose_device(device), _checked(seed), stop_words(chosen.topics.language)
     corpus, targets, model, index = (Path(out, name) for name in ("corpus", "targets", "model", "index"))
+    if chosen.model.is_pretrained and not (model / MANIFEST).exists():
+        find_backbone(chosen.model.backbone)
     shared: dict[str, Any] = {"recipe": recipe, "settings": settings, "overwrite": overwrite}
     results = {}
     paths = as_paths(sources)
@@ -167,7 +170,7 @@ def run(
     results["train"] = train_model(targets, model, device=device, seed=seed, **shared)
     trained, may_replace = Artefact.open(model, "model"), overwrite or _is_outdated(index)
     results["embed"] = update_index(trained, [corpus], index, Options(device=device), may_replace)
-    return results
+    return results | trained.provenance
 
 
 def _training(
@@ -190,6 +193,7 @@ def _training(
     if started in recipes.RECIPES and started != default:
         default, why = str(started), "this run was started with it"
     chosen = recipes.resolve(recipe, settings, default)
+    why = why if chosen.name == default else "model.backbone names a pretrained model"
     training = Training(opened, chosen.name, chosen.model, chosen.feed, chosen.train, on, _checked(seed))
     return training, "as asked" if recipes.names_one(recipe) else why
 

@@ -12,7 +12,7 @@ from ttn_fast.corpus.settings import IngestSettings
 from ttn_fast.errors import InputError
 from ttn_fast.feed.settings import FeedSettings
 from ttn_fast.files import PathLike
-from ttn_fast.model.settings import ModelSettings
+from ttn_fast.model.settings import CAFFENETS, ModelSettings
 from ttn_fast.topics.settings import TopicSettings
 from ttn_fast.train.settings import TrainSettings
 
@@ -79,13 +79,22 @@ SMALL = Recipe(
     ),
 )
 
-RECIPES = {recipe.name: recipe for recipe in (PAPER, LARGE_BATCH, SMALL)}
+PRETRAINED = Recipe(
+    "pretrained",
+    model=ModelSettings(backbone="facebook/dinov2-small", hidden=1024, dropout=0.3, image_size=224, crop_size=224),
+    train=replace(SMALL.train, learning_rate=0.01, cuda_graph=False, checkpoint_every=500),
+)
+
+RECIPES = {recipe.name: recipe for recipe in (PAPER, LARGE_BATCH, SMALL, PRETRAINED)}
 
 
 def resolve(recipe: PathLike | None, settings: Mapping[str, Any] | None, default: str = "small") -> Recipe:
-    """The named recipe or TOML file, or else `default`, with `settings` on top."""
+    """The named recipe or TOML file, or else `default`, with `settings` on top. A backbone brings `pretrained`."""
     name, from_file = _read(recipe)
-    return RECIPES[name or default].changed(from_file | dict(settings or {}))
+    values = from_file | dict(settings or {})
+    if values.get("model.backbone", "caffenet") not in CAFFENETS:
+        default = PRETRAINED.name
+    return RECIPES[name or default].changed(values)
 
 
 def names_one(recipe: PathLike | None) -> bool:

@@ -12,6 +12,7 @@ from ttn_fast.cli import (
     doctor,
     embed,
     evaluate,
+    export,
     importing,
     ingest,
     profile,
@@ -56,6 +57,7 @@ class _Commands(click.Group):
             evaluate,
             report,
             profile,
+            export,
             importing,
             doctor,
         )

@@ -39,7 +39,7 @@ recipe = together(
     click.option(
         "--recipe",
         metavar="NAME|FILE.toml",
-        help="paper, large-batch, small, or a file. By default the corpus and device decide.",
+        help="paper, large-batch, small, pretrained, or a file. By default the corpus and device decide.",
     ),
     click.option(
         "--set",
@@ -71,4 +71,6 @@ usual = together(
 
 
 def show(result: dict[str, Any], as_json: bool, lines: Iterable[str]) -> None:
+    if backbone := result.get("pretrained"):
+        lines = [*lines, f"The model uses the pretrained backbone {backbone}."]
     click.echo(json.dumps(result) if as_json else printable("\n".join(lines)))

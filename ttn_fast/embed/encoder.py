@@ -14,7 +14,7 @@ from ttn_fast.errors import InputError
 from ttn_fast.feed.decoders import choose_decoder, resized
 from ttn_fast.feed.samples import centre_crops
 from ttn_fast.kernels.crop_flip_normalise import crop_flip_normalise
-from ttn_fast.model.caffenet import CaffeNet
+from ttn_fast.model.network import Network
 from ttn_fast.threads import map_ahead
 
 BATCH_SIZE = 64
@@ -26,7 +26,7 @@ _OnUnusable = Callable[[Entry, Unusable], None]
 class Encoder:
     """It takes over `network`, whose weights it lowers to the precision in use."""
 
-    def __init__(self, network: CaffeNet, device: torch.device, precision: str, loader: str = "auto") -> None:
+    def __init__(self, network: Network, device: torch.device, precision: str, loader: str = "auto") -> None:
         precision, why_precision = choose_precision(precision, device)
         self._decoder, loader, why_loader = choose_decoder(loader, device)
         self._device, self._dtype = device, DTYPES[precision]

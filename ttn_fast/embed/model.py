@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from ttn_fast.corpus.pictures import Unusable
     from ttn_fast.embed.encoder import Encoder
     from ttn_fast.embed.inputs import Entry
-    from ttn_fast.model.caffenet import CaffeNet
+    from ttn_fast.model.network import Network
 
 
 def load(path: PathLike, *, device: str = "auto", precision: str = "auto") -> Model:
@@ -28,7 +28,7 @@ def load(path: PathLike, *, device: str = "auto", precision: str = "auto") -> Mo
 
 
 def new_encoder(
-    model: Artefact, device: str, precision: str, network: CaffeNet | None = None, loader: str = "auto"
+    model: Artefact, device: str, precision: str, network: Network | None = None, loader: str = "auto"
 ) -> Encoder:
     from ttn_fast.devices import choose_device
     from ttn_fast.embed.encoder import Encoder
@@ -46,7 +46,7 @@ class Model:
         self._artefact, self._device, self._precision = artefact, device, precision
 
     @cached_property
-    def network(self) -> CaffeNet:
+    def network(self) -> Network:
         """A float32 `torch.nn.Module` in eval mode, from images to topic logits. `embed_images` follows its changes."""
         from ttn_fast.devices import choose_device
         from ttn_fast.model.bundle import load_network

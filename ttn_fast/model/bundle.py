@@ -1,16 +1,22 @@
 """The MODEL on disk: the network's weights and the text model. Alone, it embeds both an image and a text."""
 
+import json
 from pathlib import Path
 
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from ttn_fast.artefact import FORMAT, Artefact
+from ttn_fast.files import write_json
+from ttn_fast.model.backbones import stored_backbone
 from ttn_fast.model.caffenet import CaffeNet
+from ttn_fast.model.network import Network
+from ttn_fast.model.pretrained import PretrainedNet
 from ttn_fast.model.settings import ModelSettings
 from ttn_fast.topics.text_model import measure
 
 WEIGHTS = "model.safetensors"
+_BACKBONE = "backbone.json"
 
 
 def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
@@ -20,9 +26,22 @@ def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
     path.chmod(usual_mode)
 
 
-def load_network(model: Artefact) -> CaffeNet:
-    weights = load_file(model.path / WEIGHTS)
-    settings, topics = ModelSettings().changed(model.settings), len(weights["fc8.bias"])
-    network = CaffeNet(settings, topics, model.settings["seed"], measure(model.path))
+def save_network(network: Network, weights: dict[str, Tensor], folder: Path) -> None:
+    """`weights` are its float32 ones."""
+    save_tensors(weights, folder / WEIGHTS)
+    if isinstance(network, PretrainedNet):
+        write_json(folder / _BACKBONE, network.backbone.description)
+
+
+def load_network(model: Artefact) -> Network:
+    weights, settings = load_file(model.path / WEIGHTS), ModelSettings().changed(model.settings)
+    rest = len(weights["fc8.bias"]), model.settings["seed"], measure(model.path)
+    network: Network
+    if settings.is_pretrained:
+        own = {name.removeprefix("backbone."): weights[name] for name in weights if name.startswith("backbone.")}
+        description = json.loads((model.path / _BACKBONE).read_bytes())
+        network = PretrainedNet(settings, stored_backbone(settings, description, own), *rest)
+    else:
+        network = CaffeNet(settings, *rest)
     network.load_state_dict(weights)
     return network.eval()

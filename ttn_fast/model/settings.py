@@ -1,10 +1,10 @@
 from dataclasses import dataclass
-from typing import Literal
 
 from ttn_fast.config import Settings, setting
 from ttn_fast.errors import InputError
 
 LAYERS = ("pool5", "fc6", "fc7", "prob")
+CAFFENETS = ("caffenet", "caffenet-bn")
 
 
 def check_layer(layer: str) -> str:
@@ -19,9 +19,12 @@ class ModelSettings(Settings):
 
     section = "model"
 
-    backbone: Literal["caffenet", "caffenet-bn"] = setting(
-        "caffenet", "`caffenet-bn` has batch norm for LRN, no groups, and pool5 averaged over the picture before fc6."
+    backbone: str = setting(
+        "caffenet",
+        "`caffenet`; `caffenet-bn`, with batch norm for LRN, no groups, and pool5 averaged before fc6; or a pretrained "
+        "model by its timm name, Hugging Face name or folder.",
     )
+    finetune: bool = setting(False, "Train a pretrained backbone too. Otherwise its features are computed once.")
     channels: tuple[int, int, int, int, int] = setting(
         (96, 256, 384, 384, 256), "Widths of conv1 to conv5.", least=2, most=8192
     )
@@ -31,11 +34,23 @@ class ModelSettings(Settings):
     crop_size: int = setting(227, "Side of the crop that the network sees.", least=67, most=256)
     average_flip: bool = setting(False, "Embed the mean of a picture and its mirror image, at twice the cost.")
 
+    @property
+    def is_pretrained(self) -> bool:
+        return self.backbone not in CAFFENETS
+
+    @property
+    def is_frozen(self) -> bool:
+        return self.is_pretrained and not self.finetune
+
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.crop_size > self.image_size:
             raise InputError(f"model.crop_size, {self.crop_size}, must not exceed model.image_size, {self.image_size}.")
-        if self.crop_size % 4 != 3:
+        if not self.backbone:
+            raise InputError(f"model.backbone is empty. Give {', '.join(CAFFENETS)}, or a pretrained model.")
+        if self.finetune and not self.is_pretrained:
+            raise InputError(f"model.finetune is for a pretrained backbone, and {self.backbone} trains from scratch.")
+        if self.crop_size % 4 != 3 and not self.is_pretrained:
             raise InputError(
                 f"model.crop_size must be 3 more than a multiple of 4 to fit conv1, such as {self.crop_size | 3}."
             )

@@ -3,21 +3,25 @@
 import torch
 from torch import Tensor, nn
 
+from ttn_fast.model.backbones import published_backbone
 from ttn_fast.model.caffenet import CaffeNet
+from ttn_fast.model.network import Network
+from ttn_fast.model.pretrained import PretrainedNet
 from ttn_fast.model.settings import ModelSettings
 
 
 @torch.no_grad()
-def new_network(settings: ModelSettings, mean_targets: Tensor, seed: int) -> CaffeNet:
+def new_network(settings: ModelSettings, mean_targets: Tensor, seed: int) -> Network:
+    backbone, topics = published_backbone(settings) if settings.is_pretrained else None, len(mean_targets)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        network = CaffeNet(settings, len(mean_targets), seed)
-        if network.has_batch_norm:
-            # Start by predicting each topic's frequency, so that a short run spends no steps on learning it.
-            network.fc8.weight *= 0.1
-            network.fc8.bias.copy_(mean_targets.logit(eps=1e-6))
-        else:
+        network = PretrainedNet(settings, backbone, topics, seed) if backbone else CaffeNet(settings, topics, seed)
+        if settings.backbone == "caffenet":
             for name in ("conv1", "conv2", "conv3", "conv4", "conv5", "fc6", "fc7", "fc8"):
                 nn.init.normal_(network.get_parameter(f"{name}.weight"), std=0.005 if name in ("fc6", "fc7") else 0.01)
                 network.get_parameter(f"{name}.bias").fill_(0 if name in ("conv1", "conv3", "fc8") else 1)
+        else:
+            # Start by predicting each topic's frequency, so that a short run spends no steps on learning it.
+            network.fc8.weight *= 0.1
+            network.fc8.bias.copy_(mean_targets.logit(eps=1e-6))
     return network

@@ -21,6 +21,8 @@ def write_profile(training: Training, out: PathLike, seconds: float, overwrite: 
         raise InputError(f"--seconds must be above 0 and at most {_MOST_SECONDS}, not {seconds}.")
     if process_count() > 1:
         raise InputError("`ttn profile` measures one process. Run it without torchrun, at one process's batch size.")
+    if training.model.is_frozen:
+        raise InputError("A frozen backbone runs once, before the steps that this times. Set model.finetune=true.")
     source = training.targets.artefact
     plan = Plan(training.settings() | {"device": str(training.device)}, {"targets": source.fingerprint})
     with open_output(out, "profile", overwrite, reads=[source.path, training.targets.corpus.artefact.path]) as output:

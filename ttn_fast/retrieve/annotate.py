@@ -30,4 +30,4 @@ def annotate(model: PathLike, images: PathLike | Iterable[PathLike], *, device: 
         }
         for path, weights in zip(paths, Model(trained, device, "auto").embed_images(paths), strict=True)
     ]
-    return {"measure": text_model.space.measure, "images": annotations}
+    return {"measure": text_model.space.measure, "images": annotations} | trained.provenance

@@ -116,7 +116,7 @@ class Searcher:
         hits = zip(self.rows(rows, find), distances, strict=True)
         results = [{"name": row["name"], "distance": far} | row for row, far in hits if row["row"] != without]
         topics = {"topics": query.tolist()} if layer == "prob" else {}
-        return {"measure": self._measure(layer), "results": results[:k]} | topics
+        return {"measure": self._measure(layer), "results": results[:k]} | topics | self.model.provenance
 
     def _layer(self, find: str, layer: str | None) -> str:
         if find not in ("images", "articles"):

@@ -2,11 +2,12 @@
 
 import shutil
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 from ttn_fast.devices import naming_what_to_lower
 from ttn_fast.files import PathLike
-from ttn_fast.model.bundle import WEIGHTS, save_tensors
+from ttn_fast.model.bundle import save_network
 from ttn_fast.output import Output, Plan, open_output
 from ttn_fast.progress import say
 from ttn_fast.topics import text_model
@@ -25,7 +26,7 @@ def fit_model(training: Training, out: PathLike, overwrite: bool) -> dict[str, A
         folder = _Folder(training, files)
         if finished := team.from_leader(lambda: folder.claim(out, overwrite)):
             return finished
-        setup = Setup(training, team)  # whatever may be refused is set up before anything is written
+        setup = Setup(training, team, Path(out))  # whatever may be refused is set up before anything is written
         team.from_leader(lambda: folder.begin(setup))
         setup.learner.follow_leader()
         done = int(setup.learner.network.step)
@@ -72,7 +73,7 @@ class _Folder:
     def publish(self, setup: Setup) -> dict[str, Any]:
         assert self.checkpoints is not None and self.metrics is not None
         source, staging = self._training.targets.artefact.path, self.output.staging
-        save_tensors(setup.learner.weights(), staging / WEIGHTS)
+        save_network(setup.learner.network, setup.learner.weights(), staging)
         for name in text_model.files(source):
             shutil.copyfile(source / name, staging / name)
         summary = {"steps": self._training.steps, **self.metrics.summary(), **setup.summary()}

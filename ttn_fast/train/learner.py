@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from ttn_fast.model.caffenet import CaffeNet
+from ttn_fast.model.network import Network
 from ttn_fast.train.graph import Graphed
 from ttn_fast.train.optimisers import OPTIMISERS
 from ttn_fast.train.settings import TrainSettings
@@ -22,7 +22,7 @@ class Learner:
 
     def __init__(
         self,
-        network: CaffeNet,
+        network: Network,
         settings: TrainSettings,
         device: torch.device,
         dtype: torch.dtype,

@@ -12,7 +12,7 @@ from torch.optim.adamw import adamw
 
 from ttn_fast.errors import InputError
 from ttn_fast.kernels.sgd_update import sgd_update
-from ttn_fast.model.caffenet import CaffeNet
+from ttn_fast.model.network import Network
 from ttn_fast.train.settings import TrainSettings
 
 HOW_TO_BUILD_APEX = (
@@ -23,12 +23,15 @@ HOW_TO_BUILD_APEX = (
 class Optimiser(ABC):
     reads_rate = False  # as a Python number, which a captured graph would freeze
 
-    def __init__(self, network: CaffeNet, settings: TrainSettings, dtype: torch.dtype) -> None:
+    def __init__(self, network: Network, settings: TrainSettings, dtype: torch.dtype) -> None:
         self.settings = settings
-        self.weights = {name: parameter.data for name, parameter in network.named_parameters()}
+        self.weights = {name: weight.data for name, weight in network.named_parameters() if weight.requires_grad}
         lowered = network.compute_in(dtype).named_parameters()
         self.copies = {name: parameter.data for name, parameter in lowered if parameter.dtype != torch.float32}
         self.state = {f"{name}/velocity": torch.zeros_like(weight) for name, weight in self.weights.items()}
+
+    def share_of_rate(self, name: str) -> float:
+        return self.settings.backbone_rate if name.startswith("backbone.") else 1
 
     @abstractmethod
     def update(self, gradients: dict[str, Tensor], rate: Tensor) -> None: ...
@@ -38,6 +41,8 @@ class CaffeSgd(Optimiser):
     def update(self, gradients: dict[str, Tensor], rate: Tensor) -> None:
         for name, weight in self.weights.items():
             own_rate, decay = (rate, self.settings.weight_decay) if weight.ndim > 1 else (2 * rate, 0.0)
+            if (share := self.share_of_rate(name)) != 1:
+                own_rate = share * own_rate
             velocity, momentum = self.state[f"{name}/velocity"], float(self.settings.momentum)
             sgd_update(weight, velocity, gradients[name], self.copies.get(name), own_rate, momentum, float(decay))
 
@@ -47,8 +52,10 @@ class ApexSgd(Optimiser):
 
     reads_rate = True
 
-    def __init__(self, network: CaffeNet, settings: TrainSettings, dtype: torch.dtype) -> None:
+    def __init__(self, network: Network, settings: TrainSettings, dtype: torch.dtype) -> None:
         super().__init__(network, settings, dtype)
+        if network.settings.finetune:
+            raise InputError("model.finetune needs train.optimizer=muon or sgd, which give the backbone its own rate.")
         groups = [
             {"params": [w for w in self.weights.values() if w.ndim > 1], "weight_decay": settings.weight_decay},
             {"params": [w for w in self.weights.values() if w.ndim == 1], "weight_decay": 0.0},
@@ -94,14 +101,17 @@ class Muon(Optimiser):
 
     _ADAM_SHARE_OF_RATE = 0.1
 
-    def __init__(self, network: CaffeNet, settings: TrainSettings, dtype: torch.dtype) -> None:
+    def __init__(self, network: Network, settings: TrainSettings, dtype: torch.dtype) -> None:
         super().__init__(network, settings, dtype)
         self._dtype = torch.bfloat16 if dtype == torch.bfloat16 else torch.float32
-        self._hidden = [name for name, weight in self.weights.items() if weight.ndim > 1 and name != "fc8.weight"]
-        self._rest = [name for name in self.weights if name not in self._hidden]
-        for name in self._rest:
-            self.state[f"{name}/square"] = torch.zeros_like(self.weights[name])
-            self.state[f"{name}/count"] = self.weights[name].new_zeros(())
+        self._hidden: list[str] = []
+        self._rest: dict[float, list[str]] = {}  # by their share of the rate
+        for name, weight in self.weights.items():
+            if weight.ndim > 1 and not name.startswith(("fc8.", "backbone.")):
+                self._hidden.append(name)
+                continue
+            self._rest.setdefault(self.share_of_rate(name), []).append(name)
+            self.state[f"{name}/square"], self.state[f"{name}/count"] = torch.zeros_like(weight), weight.new_zeros(())
 
     def update(self, gradients: dict[str, Tensor], rate: Tensor) -> None:
         momentum = self.settings.momentum
@@ -114,22 +124,25 @@ class Muon(Optimiser):
             weight.mul_(1 - rate * self.settings.weight_decay).addcmul_(direction, rate, value=-1)
             if name in self.copies:
                 self.copies[name].copy_(self.weights[name])
+        for share, names in self._rest.items():
+            self._adamw(names, gradients, rate * (self._ADAM_SHARE_OF_RATE * share))
 
+    def _adamw(self, names: list[str], gradients: dict[str, Tensor], rate: Tensor) -> None:
         velocities, squares, counts = (
-            [self.state[f"{name}/{part}"] for name in self._rest] for part in ("velocity", "square", "count")
+            [self.state[f"{name}/{part}"] for name in names] for part in ("velocity", "square", "count")
         )
         adamw(
-            [self.weights[name] for name in self._rest],
-            [gradients[name] for name in self._rest],
+            [self.weights[name] for name in names],
+            [gradients[name] for name in names],
             velocities,
             squares,
             [],
             counts,
             fused=True,
             amsgrad=False,
-            beta1=momentum,
+            beta1=self.settings.momentum,
             beta2=0.999,
-            lr=rate * self._ADAM_SHARE_OF_RATE,
+            lr=rate,
             weight_decay=0,
             eps=1e-8,
             maximize=False,

@@ -17,9 +17,12 @@ class TrainSettings(Settings):
     )
     batch_size: int = setting(128, "Images in a step.", least=1, most=65_536)
     optimizer: Literal["sgd", "apex", "muon"] = setting(
-        "sgd", "Caffe's SGD, the same on apex's FusedSGD, or Muon with AdamW for the biases, norms and fc8."
+        "sgd", "Caffe's SGD, the same on apex's FusedSGD, or Muon with AdamW for the biases, norms, fc8 and a backbone."
     )
     learning_rate: float = setting(0.001, "The highest rate.", least=0)
+    backbone_rate: float = setting(
+        0.01, "The share of that rate at which a pretrained backbone is fine-tuned.", least=0
+    )
     schedule: Literal["step", "linear"] = setting(
         "step", "`step` divides the rate by 10 every `drop_every` steps. `linear` lowers it to zero at the last step."
     )

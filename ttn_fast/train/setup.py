@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -9,10 +10,12 @@ import torch
 
 from ttn_fast.devices import DTYPES, choose_precision, describe_device, tune_process
 from ttn_fast.errors import InputError
+from ttn_fast.feed.features import choose_feature_loader
 from ttn_fast.feed.loaders import Loader, choose_loader
 from ttn_fast.feed.samples import SampleStream, split
 from ttn_fast.feed.settings import FeedSettings
 from ttn_fast.kernels.tensors import describe_operators
+from ttn_fast.model.pretrained import PretrainedNet
 from ttn_fast.model.settings import ModelSettings
 from ttn_fast.model.start import new_network
 from ttn_fast.topics.targets import Targets
@@ -58,7 +61,8 @@ class Training:
 
 
 class Setup:
-    def __init__(self, training: Training, team: Team = ALONE) -> None:
+    def __init__(self, training: Training, team: Team = ALONE, folder: Path | None = None) -> None:
+        """A frozen backbone's features are kept in `folder`, the MODEL's."""
         self.training, self._team = training, team
         targets, train, device, (images, held_out) = training.targets, training.train, training.device, training.images
         if train.batch_size < team.size:
@@ -66,14 +70,22 @@ class Setup:
                 f"train.batch_size is {train.batch_size}, which leaves some of the {team.size} processes without an "
                 "image. Raise it, or start fewer."
             )
+        if training.model.is_frozen and team.size > 1:
+            raise InputError(
+                "A frozen backbone's head trains in one process. Drop torchrun, or set model.finetune=true."
+            )
         tune_process(device)
         self.precision, self._why_precision = choose_precision(train.precision, device)
         dtype = DTYPES[self.precision]
-        loader, self._loader = training.loader()
+        mean_targets = torch.from_numpy(targets.of_images(images[:: 1 + len(images) // _ROWS_FOR_MEAN]).mean(axis=0))
+        network = new_network(training.model, mean_targets, training.seed)
+        if folder and isinstance(network, PretrainedNet) and training.model.is_frozen:
+            loader, self._loader = choose_feature_loader(training.feed, targets.corpus, network, device, dtype, folder)
+        else:
+            loader, self._loader = training.loader()
         stream = SampleStream(images, train.batch_size, training.model, training.seed)
         self.task = TopicTask(targets, loader, stream, held_out, train.mixup, team)
-        mean_targets = torch.from_numpy(targets.of_images(images[:: 1 + len(images) // _ROWS_FOR_MEAN]).mean(axis=0))
-        self.learner = Learner(new_network(training.model, mean_targets, training.seed), train, device, dtype, team)
+        self.learner = Learner(network, train, device, dtype, team)
 
     def summary(self) -> dict[str, Any]:
         images, held_out = map(len, self.training.images)
@@ -85,7 +97,7 @@ class Setup:
             "images": images,
             "images_held_out": held_out,
             "images_without_known_words": len(self.training.targets.corpus) - images - held_out,
-        }
+        } | ({"pretrained": model.backbone} if (model := self.training.model).is_pretrained else {})
 
     def describe(self, done: int) -> str:
         training, facts, device = self.training, self.summary(), self.training.device
@@ -93,6 +105,9 @@ class Setup:
             f"Device: {device} ({facts['device']}). Precision: {self.precision} ({self._why_precision}). "
             f"Loader: {self._loader}."
         ]
+        if training.model.is_pretrained:
+            how = "fine-tuned" if training.model.finetune else "frozen"
+            lines.append(f"Backbone: {training.model.backbone}, pretrained and {how}.")
         if device.type == "cuda":
             graph = f"off ({self.learner.why_eager})" if self.learner.why_eager else "on"
             lines.append(f"Operators: {describe_operators(device)}. CUDA graph: {graph}.")

@@ -1,0 +1,179 @@
+"""A TextTopicNet in plain PyTorch. `ttn export --format torch` copies this file, so it imports nothing of ttn-fast.
+
+    network = torch.hub.load(FOLDER, "model", source="local")
+    pixels = torch.stack([network.preprocess(PIL.Image.open(path)) for path in paths])
+    topics, fc7 = network(pixels), network(pixels, layer="fc7")
+
+config.json states the preprocessing. A pretrained backbone also needs the library that config.json names.
+"""
+
+import inspect
+import io
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image, ImageOps
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+dependencies = ["numpy", "PIL", "safetensors", "torch"]  # torch.hub checks these
+
+
+def model() -> "TextTopicNet":
+    """The network that lies beside this file, in float32 and in eval mode."""
+    folder = Path(__file__).parent
+    network = TextTopicNet(json.loads((folder / "config.json").read_text(encoding="utf-8")))
+    network.load_state_dict(load_file(folder / "model.safetensors"))
+    return network.eval()
+
+
+class TextTopicNet(nn.Module):
+    """Takes RGB pixels, `[n, side, side, 3]` on a 0–255 scale. The centre crop and the normalisation are inside."""
+
+    def __init__(self, config: dict[str, Any]) -> None:
+        super().__init__()
+        self.config, self._has_batch_norm = config, config["backbone"] == "caffenet-bn"
+        if config["pretrained"]:
+            self.backbone = Backbone(config["pretrained"])
+        else:
+            c1, c2, c3, c4, c5 = config["channels"]
+            groups, bias = (1, False) if self._has_batch_norm else (2, True)
+            self.conv1 = nn.Conv2d(3, c1, 11, stride=4)
+            self.conv2 = nn.Conv2d(c1, c2, 5, padding=2, groups=groups)
+            self.conv3 = nn.Conv2d(c2, c3, 3, padding=1, bias=bias)
+            self.conv4 = nn.Conv2d(c3, c4, 3, padding=1, groups=groups, bias=bias)
+            self.conv5 = nn.Conv2d(c4, c5, 3, padding=1, groups=groups, bias=bias)
+            self.norms = nn.ModuleList(map(nn.BatchNorm2d, config["channels"] if self._has_batch_norm else ()))
+        self.fc6 = nn.Linear(config["fc6_inputs"], config["hidden"])
+        self.fc7 = nn.Linear(config["hidden"], config["hidden"])
+        self.fc8 = nn.Linear(config["hidden"], config["topics"])
+
+    def preprocess(self, image: Image.Image) -> Tensor:
+        """uint8 `[side, side, 3]`, made as ttn-fast makes it."""
+        stored, side, packed = self.config["stored_size"], self.config["image_size"], io.BytesIO()
+        image.draft(None, (stored, stored))
+        image = ImageOps.exif_transpose(image)
+        if image.has_transparency_data:
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        image = image.convert("RGB").resize((stored, stored), Image.Resampling.BICUBIC, reducing_gap=3)
+        image.save(packed, "JPEG", quality=self.config["jpeg_quality"], subsampling="4:2:0")
+        return torch.from_numpy(np.array(Image.open(packed).resize((side, side), Image.Resampling.BICUBIC)))
+
+    def forward(self, pixels: Tensor, layer: str = "prob") -> Tensor:
+        """`[n, d]` from pool5, fc6, fc7 or prob, or the `logits` to train on."""
+        return self.layers(pixels)[layer]
+
+    def layers(self, pixels: Tensor) -> dict[str, Tensor]:
+        side, size = self.config["image_size"], self.config["crop_size"]
+        if tuple(pixels.shape[1:]) != (side, side, 3):
+            raise ValueError(f"Expected RGB pixels of the shape [n, {side}, {side}, 3], not {list(pixels.shape)}.")
+        crop = slice((side - size) // 2, (side - size) // 2 + size)
+        rgb = pixels[:, crop, crop].permute(0, 3, 1, 2).to(self.fc8.weight.dtype)
+        found = self._one_view(rgb)
+        if self.config["average_flip"] and not self.training:
+            return {name: (found[name] + mirrored) / 2 for name, mirrored in self._one_view(rgb.flip(3)).items()}
+        return found
+
+    def _one_view(self, rgb: Tensor) -> dict[str, Tensor]:
+        if self.config["pretrained"]:
+            pool5 = self.backbone(rgb)
+            x = F.layer_norm(pool5, pool5.shape[1:])
+        else:
+            pool5 = self._convolutions(rgb.flip(1) - rgb.new_tensor(self.config["mean_bgr"])[:, None, None])
+            x = pool5.mean((2, 3)) if self._has_batch_norm else pool5.flatten(1)
+        fc6 = self.fc6(x).relu()
+        fc7 = self.fc7(F.dropout(fc6, self.config["dropout"], self.training)).relu()
+        logits = self.fc8(F.dropout(fc7, self.config["dropout"], self.training))
+        # The sigmoids, scaled to sum to 1. Written so, it stays finite where they all underflow.
+        prob = (-F.softplus(-logits)).softmax(1) if self.config["measure"] == "kl" else (logits / 2).tanh()
+        return {"pool5": pool5.flatten(1), "fc6": fc6, "fc7": fc7, "prob": prob, "logits": logits}
+
+    def _convolutions(self, x: Tensor) -> Tensor:
+        for number, conv in enumerate((self.conv1, self.conv2)):
+            x = F.max_pool2d(conv(x).relu(), 3, 2, ceil_mode=True)
+            x = self.norms[number](x) if self._has_batch_norm else _lrn(x)
+        for number, conv in enumerate((self.conv3, self.conv4, self.conv5), 2):
+            x = (self.norms[number](conv(x)) if self._has_batch_norm else conv(x)).relu()
+        return F.max_pool2d(x, 3, 2, ceil_mode=True)
+
+
+class Backbone(nn.Module):
+    """A timm or transformers model, from `[n, 3, h, w]` RGB on a 0–255 scale to one vector an image.
+
+    It is always in eval mode: fine-tuning moves its weights, and leaves its batch statistics and dropout alone.
+    """
+
+    def __init__(self, description: dict[str, Any], weights: Path | None = None) -> None:
+        """Without `weights`, the folder that its makers published, they are left for `load_state_dict`."""
+        super().__init__()
+        self.description, self._is_timm = description, description["library"] == "timm"
+        config = json.loads(json.dumps(description["config"]), object_hook=_without_code)
+        self.model = (_timm_model if self._is_timm else _transformers_model)(config, weights)
+        resizes = "interpolate_pos_encoding" in inspect.signature(self.model.forward).parameters
+        self._options = {"interpolate_pos_encoding": True} if resizes else {}
+        self._has_class_token = any(name.endswith(("cls_token", "class_embedding")) for name in self.state_dict())
+        self.eval()
+
+    def train(self, mode: bool = True) -> "Backbone":
+        return super().train(False)
+
+    def forward(self, rgb: Tensor) -> Tensor:
+        mean, deviation = (rgb.new_tensor(self.description[key])[:, None, None] for key in ("mean", "std"))
+        x = (rgb - mean) / deviation
+        if self._is_timm:
+            return self.model(x)
+        x = self.model(pixel_values=x, return_dict=True, **self._options).last_hidden_state
+        if x.ndim == 4:
+            return x.mean((2, 3))
+        return torch.cat([x[:, 0], x[:, 1:].mean(1)], 1) if self._has_class_token else x.mean(1)
+
+
+def _lrn(x: Tensor) -> Tensor:
+    if torch.onnx.is_in_onnx_export():  # ONNX has the operator itself
+        return torch.onnx.ops.symbolic("LRN", [x], {"size": 5, "alpha": 1e-4}, dtype=x.dtype, shape=x.shape)
+    return F.local_response_norm(x, 5, alpha=1e-4)
+
+
+def _without_code(config: dict[str, Any]) -> dict[str, Any]:
+    """Without the keys by which a configuration names code, kernels or other files to load."""
+    named = ("auto_map", "_implementation", "quantization_config", "transformers_weights", "checkpoint_path")
+    return {key: value for key, value in config.items() if not any(name in key for name in named)}
+
+
+def _timm_model(config: dict[str, Any], weights: Path | None) -> nn.Module:
+    import timm
+
+    if config["architecture"] not in timm.list_models():
+        raise ValueError(f"timm {timm.__version__} has no architecture {config['architecture']}")
+    source = {"state_dict": load_file(weights / "model.safetensors")} if weights else {}
+    return timm.create_model(
+        config["architecture"],
+        pretrained=bool(source),
+        pretrained_cfg=config["pretrained_cfg"] | source,
+        **config["model_args"] | {"num_classes": 0},
+    )
+
+
+def _transformers_model(config: dict[str, Any], weights: Path | None) -> nn.Module:
+    import transformers
+
+    if config["model_type"] not in transformers.CONFIG_MAPPING:
+        raise ValueError(f"transformers has no model type {config['model_type']}, and a model's own code is never run")
+    options = {"trust_remote_code": False, "dtype": torch.float32}
+    parsed, missing = transformers.AutoConfig.for_model(**config), []
+    if weights:
+        found, report = transformers.AutoModel.from_pretrained(
+            weights, config=parsed, use_safetensors=True, local_files_only=True, output_loading_info=True, **options
+        )
+        missing = sorted(name for name in report["missing_keys"] if "pooler." not in name)
+    else:
+        found = transformers.AutoModel.from_config(parsed, **options)
+    if missing:
+        raise ValueError(f"its weights lack {missing[0]}")
+    if any(name.startswith("pooler.") for name in found.state_dict()):
+        found.pooler = None  # unused here, and random where a classifier was saved without it
+    return found
