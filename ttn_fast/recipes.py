@@ -81,8 +81,8 @@ SMALL = Recipe(
 
 PRETRAINED = Recipe(
     "pretrained",
-    model=ModelSettings(backbone="facebook/dinov2-small", hidden=1024, dropout=0.3, image_size=224, crop_size=224),
-    train=replace(SMALL.train, learning_rate=0.01, cuda_graph=False, checkpoint_every=500),
+    model=ModelSettings(backbone="facebook/dinov2-small", hidden=512, dropout=0.3, image_size=168, crop_size=168),
+    train=replace(SMALL.train, batch_size=256, learning_rate=0.02, cuda_graph=False, checkpoint_every=500),
 )
 
 RECIPES = {recipe.name: recipe for recipe in (PAPER, LARGE_BATCH, SMALL, PRETRAINED)}

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from backbones import HEAD, MEAN, STD, saved
+from browsing import serving
 from PIL import Image
 from safetensors.torch import load_file, save_file
 from tiny import picture, read_jsonl
@@ -106,6 +107,34 @@ def test_features_are_computed_once_and_resume_after_a_kill(work, tmp_path, fold
     embedded.clear()
     train(work, out, folder, overwrite=True, model__hidden=16)
     assert embedded == [1]
+
+
+def test_embedding_the_training_corpus_reuses_its_features(pretrained, tmp_path, embedded):
+    layers, vectors = ["pool5", "prob"], {}
+    shutil.copytree(pretrained / "model", tmp_path / "model")
+    for name, batches in [("reused", []), ("computed", [64])]:
+        ttn_fast.build_index(tmp_path / "model", pretrained / "corpus", tmp_path / name, layer=layers, device="cpu")
+        assert embedded == batches
+        vectors[name] = [np.load(file) for file in sorted((tmp_path / name).glob("images*.npy"))]
+        shutil.rmtree(tmp_path / "model/features", ignore_errors=True)
+    assert len(vectors["reused"]) == len(layers)
+    for reused, computed in zip(*vectors.values(), strict=True):
+        np.testing.assert_allclose(reused, computed, rtol=1e-4, atol=1e-6)
+
+
+def test_the_page_and_the_report_work_and_profile_needs_fine_tuning(ttn, pretrained, source, tmp_path, folder):
+    photo = next(source.parent.rglob("*.jpg"))
+    with serving(pretrained / "index") as client:
+        answer = client.post("api/search", content=photo.read_bytes()).json()
+    assert answer["results"][0]["name"].endswith(photo.name)
+    assert answer["pretrained"]
+
+    report = ttn("report", pretrained, "--out", tmp_path / "report.html", "--sample=8", "--json").json
+    assert set(report["not_shown"]) == {"filters", "units"}
+
+    flags = [f"--set={name}={value}" for name, value in (HEAD | {"model.backbone": folder}).items()]
+    refused = ttn("profile", pretrained / "targets", "--out", tmp_path / "profile", *flags)
+    assert (refused.status, "model.finetune=true" in refused.err) == (2, True)
 
 
 def test_other_weights_in_the_same_folder_get_features_of_their_own(work, tmp_path, folder):

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -12,9 +13,11 @@ from ttn_fast.devices import DTYPES, choose_precision, naming_what_to_lower
 from ttn_fast.embed.inputs import Entry
 from ttn_fast.errors import InputError
 from ttn_fast.feed.decoders import choose_decoder, resized
+from ttn_fast.feed.features import FeatureStore
 from ttn_fast.feed.samples import centre_crops
 from ttn_fast.kernels.crop_flip_normalise import crop_flip_normalise
 from ttn_fast.model.network import Network
+from ttn_fast.model.pretrained import PretrainedNet
 from ttn_fast.threads import map_ahead
 
 BATCH_SIZE = 64
@@ -24,13 +27,21 @@ _OnUnusable = Callable[[Entry, Unusable], None]
 
 
 class Encoder:
-    """It takes over `network`, whose weights it lowers to the precision in use."""
+    """It takes over `network`, whose weights it lowers to the precision in use.
 
-    def __init__(self, network: Network, device: torch.device, precision: str, loader: str = "auto") -> None:
+    With `model`, the MODEL's folder, a frozen backbone does not run again on the pictures that it was trained on.
+    """
+
+    def __init__(
+        self, network: Network, device: torch.device, precision: str, loader: str = "auto", model: Path | None = None
+    ) -> None:
         precision, why_precision = choose_precision(precision, device)
         self._decoder, loader, why_loader = choose_decoder(loader, device)
         self._device, self._dtype = device, DTYPES[precision]
         self._network = network.to(device).eval().compute_in(self._dtype)
+        self._store: FeatureStore | None = None
+        if model and isinstance(network, PretrainedNet) and not network.settings.average_flip:
+            self._store = FeatureStore(model, network, self._dtype)
         self.description = f"on {device} in {precision} ({why_precision}), with the {loader} loader ({why_loader})"
 
     def encode(
@@ -54,10 +65,12 @@ class Encoder:
         try:
             with naming_what_to_lower("Lower --batch-size"):
                 for pixels, batch in zip(decoded, delivered, strict=True):
-                    if pad and len(batch) < batch_size:
-                        pixels = torch.cat([pixels, pixels.new_zeros(batch_size - len(batch), *pixels.shape[1:])])
-                    vectors = {layer: rows[: len(batch)] for layer, rows in self._features(pixels, layers).items()}
-                    yield [entry for entry, _ in batch], vectors
+                    usable, size = [entry for entry, _ in batch], batch_size if pad else len(batch)
+                    if self._store and (pool5 := self._store.find([entry.row for entry in usable])) is not None:
+                        found = self._from_pool5(_padded(torch.from_numpy(pool5), size), layers)
+                    else:
+                        found = self._features(_padded(pixels, size), layers)
+                    yield usable, {layer: rows[: len(batch)] for layer, rows in found.items()}
         except Unusable as why:  # a loose file has just been encoded, so this is a stored one
             raise InputError(
                 f"The corpus is damaged ({why.detail}). Copy it again, or run `ttn ingest --overwrite`."
@@ -76,6 +89,15 @@ class Encoder:
             images = crop_flip_normalise(pixels, crops, settings.crop_size, self._dtype)
             views.append(self._network.features_of(images, layers))
         return {layer: torch.stack([view[layer] for view in views]).mean(0).cpu().numpy() for layer in layers}
+
+    @torch.no_grad()
+    def _from_pool5(self, pool5: Tensor, layers: Sequence[str]) -> dict[str, np.ndarray]:
+        found = self._network.features_of(pool5.to(self._device), layers)
+        return {layer: found[layer].cpu().numpy() for layer in layers}
+
+
+def _padded(rows: Tensor, size: int) -> Tensor:
+    return rows if len(rows) == size else torch.cat([rows, rows.new_zeros(size - len(rows), *rows.shape[1:])])
 
 
 def _packed_batches(

@@ -34,7 +34,8 @@ def new_encoder(
     from ttn_fast.embed.encoder import Encoder
     from ttn_fast.model.bundle import load_network
 
-    return Encoder(load_network(model) if network is None else network, choose_device(device), precision, loader)
+    network = load_network(model) if network is None else network
+    return Encoder(network, choose_device(device), precision, loader, model.path)
 
 
 def refuse_unusable(entry: Entry, why: Unusable) -> NoReturn:

@@ -2,11 +2,12 @@
 
 import hashlib
 import os
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -33,20 +34,41 @@ class FeatureFile:
     path: Path
     width: int
 
-    @classmethod
-    def of(cls, model: Path, network: PretrainedNet, dtype: torch.dtype, corpus: str) -> "FeatureFile":
-        """Its name is a hash of all that decides its content. `corpus` is a fingerprint."""
-        weights, settings, about = hashlib.sha256(), network.settings, network.backbone.description
-        for tensor in network.backbone.state_dict().values():
-            weights.update(tensor.cpu().contiguous().numpy())
-        how = [about["config"], about["mean"], about["std"], settings.image_size, settings.crop_size, str(dtype)]
-        return cls(model / "features" / f"{digest([weights.hexdigest(), corpus, *how])}.bin", about["width"])
-
     def __len__(self) -> int:
         return self.path.stat().st_size // (4 * self.width) if self.path.exists() else 0
 
     def rows(self) -> np.ndarray:
         return np.memmap(self.path, "<f4", "r", shape=(len(self), self.width))
+
+
+@dataclass(frozen=True)
+class FeatureStore:
+    """The features in a MODEL's folder."""
+
+    model: Path
+    network: PretrainedNet
+    dtype: torch.dtype
+
+    def file(self, corpus: str) -> FeatureFile:
+        """Its name is a hash of all that decides its content. `corpus` is a fingerprint."""
+        settings, about = self.network.settings, self.network.backbone.description
+        how = [about["config"], about["mean"], about["std"], settings.image_size, settings.crop_size, str(self.dtype)]
+        return FeatureFile(self.model / "features" / f"{digest([self._weights, corpus, *how])}.bin", about["width"])
+
+    def find(self, rows: Sequence[Mapping[str, Any]]) -> np.ndarray | None:
+        """The pool5 of an index's rows, if they are all pictures of the corpus that training computed it for."""
+        stamps = {row.get("stamp") if "place" in row else None for row in rows}
+        if len(stamps) != 1 or not (stamp := stamps.pop()):
+            return None
+        file, places = self.file(stamp), [row["place"] for row in rows]
+        return np.asarray(file.rows()[places]) if max(places) < len(file) else None
+
+    @cached_property
+    def _weights(self) -> str:
+        weights = hashlib.sha256()
+        for tensor in self.network.backbone.state_dict().values():
+            weights.update(tensor.cpu().contiguous().numpy())
+        return weights.hexdigest()
 
 
 @dataclass(frozen=True)
@@ -64,7 +86,7 @@ class FeatureLoader:
     @cached_property
     def _rows(self) -> np.ndarray:
         corpus = self.source.corpus
-        file = FeatureFile.of(self.model_folder, self.network, self.source.dtype, corpus.artefact.fingerprint)
+        file = FeatureStore(self.model_folder, self.network, self.source.dtype).file(corpus.artefact.fingerprint)
         file.path.parent.mkdir(exist_ok=True)
         for other in set(file.path.parent.glob(f"{'[0-9a-f]' * 32}.bin")) - {file.path}:
             other.unlink()
