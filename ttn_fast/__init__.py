@@ -10,7 +10,12 @@ if TYPE_CHECKING:
     from ttn_fast.embed.model import load as load
     from ttn_fast.errors import InputError as InputError
     from ttn_fast.errors import TrainingError as TrainingError
+    from ttn_fast.evaluate.folder import evaluate_folder as evaluate_folder
     from ttn_fast.evaluate.pairs import evaluate_pairs as evaluate_pairs
+    from ttn_fast.evaluate.stl10 import evaluate_stl10 as evaluate_stl10
+    from ttn_fast.evaluate.sun397 import evaluate_sun397 as evaluate_sun397
+    from ttn_fast.evaluate.voc_svm import evaluate_voc_svm as evaluate_voc_svm
+    from ttn_fast.evaluate.wikipedia import evaluate_wikipedia as evaluate_wikipedia
     from ttn_fast.kernels.kl_topk import KLIndex as KLIndex
     from ttn_fast.kernels.kl_topk import kl_topk as kl_topk
     from ttn_fast.kernels.sigmoid_cross_entropy import sigmoid_cross_entropy as sigmoid_cross_entropy
@@ -39,7 +44,12 @@ _MODULES = {
     "build_index": "embed.build",
     "demo": "demonstration",
     "doctor": "diagnosis",
+    "evaluate_folder": "evaluate.folder",
     "evaluate_pairs": "evaluate.pairs",
+    "evaluate_stl10": "evaluate.stl10",
+    "evaluate_sun397": "evaluate.sun397",
+    "evaluate_voc_svm": "evaluate.voc_svm",
+    "evaluate_wikipedia": "evaluate.wikipedia",
     "export_model": "model.export",
     "fit_topics": "pipeline",
     "import_model": "model.importing",

@@ -22,7 +22,8 @@ def _add_task(name: str, help: str, *options: shared.Decorator) -> None:
         shared.show(result, as_json, table(result))
 
     untrained = click.option("--untrained", is_flag=True, help="Also score the same network from its starting weights.")
-    usual = untrained, shared.device, shared.seed, shared.usual
+    cache = click.option("--cache", metavar="FOLDER", help="Where work is kept for reuse. By default ~/.cache/ttn-fast.")
+    usual = untrained, cache, shared.device, shared.usual
     command.command(name, help=help)(
         shared.together(click.argument("model"), click.argument("data"), *options, *usual)(run)
     )
@@ -44,6 +45,22 @@ def pairs(as_json: bool, **arguments: Any) -> None:
     """
     result = ttn_fast.evaluate_pairs(**arguments)
     shared.show(result, as_json, lines(result))
+
+
+_features = shared.together(
+    click.option("--layer", "layers", multiple=True, metavar="NAME", help="max5, pool5, fc6, fc7 or prob. Repeatable. By default the first four."),
+    click.option("--join", metavar="MODEL|FILE.npy", multiple=True, help="Put these features beside MODEL's. Repeatable."),
+)
+_add_task("wikipedia", "Retrieval on the Wikipedia set of Rasiwasia et al. (Table 8).")
+_add_task("voc-svm", "VOC 2007 classification from frozen features (Tables 2 and 3).", _features)
+_add_task(
+    "sun397",
+    "SUN397 classification from frozen features (Table 4).",
+    _features,
+    click.option("--partitions", default=3, help="How many of the ten to average."),
+)
+_add_task("stl10", "STL-10 classification from frozen features (Table 6).", _features)
+_add_task("folder", "Cross-validate on your own classes. DATA has a sub-folder for each.", _features, shared.seed)
 
 
 def lines(result: dict[str, Any]) -> Iterator[str]:

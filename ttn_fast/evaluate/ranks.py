@@ -13,12 +13,7 @@ def pair_ranks(
     texts_AK: np.ndarray, images_IK: np.ndarray, article_of_image: np.ndarray, measure: str = "kl"
 ) -> tuple[np.ndarray, np.ndarray]:
     """From 1: each article's rank of its nearest own image, and each image's rank of its article."""
-    # Either distance is a term of the text's own, less a product.
-    texts, images = texts_AK.astype(np.float64), images_IK.astype(np.float64)
-    if measure == "kl":
-        own_terms, images = (texts * np.log(np.maximum(texts, FLOOR))).sum(axis=1), np.log(np.maximum(images, FLOOR))
-    else:
-        own_terms, texts, images = np.ones(len(texts)), unit(texts), unit(images)
+    own_terms, texts, images = _terms(texts_AK, images_IK, measure)
     of_pairs = own_terms[article_of_image] - (texts[article_of_image] * images).sum(axis=1)
     nearest_own = np.full(len(texts), np.inf)
     np.minimum.at(nearest_own, article_of_image, of_pairs)
@@ -33,6 +28,20 @@ def pair_ranks(
     return text_ranks, image_ranks
 
 
+def all_distances(texts_AK: np.ndarray, images_IK: np.ndarray, measure: str) -> np.ndarray:
+    """`[texts, images]`. Not by BLAS, so that equal rows tie exactly."""
+    own_terms, texts, images = _terms(texts_AK, images_IK, measure)
+    return own_terms[:, None] - np.einsum("ak,ik->ai", texts, images)
+
+
 def scores(ranks: np.ndarray) -> dict[str, float]:
     recalls = {f"recall_at_{k}": round(100 * float(np.mean(ranks <= k)), 2) for k in (1, 5, 10)}
     return recalls | {"median_rank": float(np.median(ranks))}
+
+
+def _terms(texts_AK: np.ndarray, images_IK: np.ndarray, measure: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Either distance is a term of the text's own, less the product of the other two."""
+    texts, images = texts_AK.astype(np.float64), images_IK.astype(np.float64)
+    if measure == "kl":
+        return (texts * np.log(np.maximum(texts, FLOOR))).sum(axis=1), texts, np.log(np.maximum(images, FLOOR))
+    return np.ones(len(texts)), unit(texts), unit(images)

@@ -39,9 +39,11 @@ class Network(nn.Module, ABC):
         return self.features_of(images, [layer])[layer]
 
     def features_of(self, images: Tensor, layers: Sequence[str]) -> dict[str, Tensor]:
-        """`features` of several layers from one pass, which stops at the last of them."""
-        wanted, found = set(map(check_layer, layers)), {}
+        """`features` of several layers from one pass, which stops at the last of them. Also takes `max5`."""
+        wanted, found = {layer if layer == "max5" else check_layer(layer) for layer in layers}, {}
         for name, values in self.stages(images):
+            if name == "pool5" and "max5" in wanted:  # conv5's global maximum, as pool5's windows cover all of it
+                found["max5"] = values.amax((2, 3)).float()
             if name in wanted:
                 found[name] = values.flatten(1).float()
             if len(found) == len(wanted):

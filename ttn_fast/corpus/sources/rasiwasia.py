@@ -1,6 +1,6 @@
 """The Wikipedia retrieval set of Rasiwasia et al.: lists of pairs, `texts/<id>.xml` and `images/<class>/<id>.jpg`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -41,13 +41,16 @@ def source(path: Path, options: ReadOptions, scratch: Path) -> Source:
         if not (root / folder).is_dir():
             way_out = ", or use --text-only" if folder == "images" else ""
             raise InputError(f"{root} lacks {folder}/. Unpack the whole set beside its lists{way_out}.")
-    found = () if options.text_only else (file for files in walk(root / "images") for file in files)
-    images = {
-        file.stem: file.relative_to(root / "images").as_posix() for file in found if file.suffix.lower() in SUFFIXES
-    }
+    images = {} if options.text_only else find_images(root)
     pieces = list(in_pieces(pair for listing in lists for pair in _pairs(listing, images, options)))
     fingerprint = digest([fingerprint_folder(root), [listing.name for listing in lists]])
-    return Source(fingerprint, pieces, partial(_read_piece, root, options), len(pieces))
+    return Source(fingerprint, pieces, partial(read_pairs, root, options), len(pieces))
+
+
+def find_images(root: Path) -> dict[str, str]:
+    """Each id's path within `images/`."""
+    found = (file for files in walk(root / "images") for file in files if file.suffix.lower() in SUFFIXES)
+    return {file.stem: file.relative_to(root / "images").as_posix() for file in found}
 
 
 def _pairs(listing: Path, images: dict[str, str], options: ReadOptions) -> Iterator[_Pair | Dropped]:
@@ -62,7 +65,7 @@ def _pairs(listing: Path, images: dict[str, str], options: ReadOptions) -> Itera
                 yield malformed(listing, f"line {number}", "not a text's id, an image's id and a class's number")
 
 
-def _read_piece(root: Path, options: ReadOptions, pairs: list[_Pair | Dropped]) -> Iterator[Item]:
+def read_pairs(root: Path, options: ReadOptions, pairs: Iterable[_Pair | Dropped]) -> Iterator[Item]:
     def wikitext(id: str) -> str:
         """Cut out, since with their bare `&` the files only look like XML."""
         _, _, rest = read_text(inside(root / "texts", f"{id}.xml"), options).partition("<text>")

@@ -1,0 +1,85 @@
+"""What the SVM tasks share: which features are judged, joined with which others, and beside what."""
+
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Generic, NamedTuple, TypeVar
+
+import numpy as np
+
+from ttn_fast.artefact import Artefact
+from ttn_fast.errors import InputError
+from ttn_fast.evaluate.features import Pictures, extract, read_own
+from ttn_fast.evaluate.svm import Rows
+from ttn_fast.files import PathLike, as_paths, storable
+from ttn_fast.model.settings import LAYERS
+from ttn_fast.progress import say
+
+T = TypeVar("T")
+
+_OWN = "features"  # the one column of a .npy
+
+
+class Judged(NamedTuple, Generic[T]):
+    trained: dict[str, T]  # by layer
+    untrained: dict[str, T] | None
+
+    def scores(self, percent: Callable[[T], float]) -> tuple[dict[str, float], dict[str, float] | None]:
+        trained, untrained = ({layer: percent(found) for layer, found in (each or {}).items()} for each in self)
+        return trained, untrained or None
+
+
+class Probe:
+    """`model` and each of `join` is a MODEL or a `.npy`. Only `model` is ever taken untrained."""
+
+    def __init__(
+        self,
+        model: PathLike,
+        layers: str | Iterable[str],
+        join: PathLike | Iterable[PathLike],
+        untrained: bool,
+        cache: PathLike | None,
+        device: str,
+    ) -> None:
+        self._sources = [
+            path if path.is_file() or path.suffix == ".npy" else Artefact.open(path, "model")
+            for path in [Path(model), *as_paths(join)]
+        ]
+        models = [source for source in self._sources if isinstance(source, Artefact)]
+        if untrained and isinstance(self._sources[0], Path):
+            raise InputError(f"--untrained needs a network, and {model} holds only features. Leave it out.")
+        self._layers, self._untrained, self._cache, self._device = _chosen(layers, models), untrained, cache, device
+        self.notes = [f"Joined with the features of {storable(str(path))}." for path in as_paths(join)]
+        backbones = dict.fromkeys(name for each in models for name in each.provenance.values())
+        self.provenance = {"pretrained": " and ".join(backbones)} if backbones else {}
+
+    def judge(self, pictures: Pictures, score: Callable[[Rows], T]) -> Judged[T]:
+        own = {source: read_own(source, pictures) for source in self._sources if isinstance(source, Path)}
+
+        def features(source: Artefact | Path, untrained: bool) -> dict[str, np.ndarray]:
+            if isinstance(source, Path):
+                return dict.fromkeys(self._layers, own[source])
+            return extract(source, pictures, self._layers, untrained, self._device, self._cache)
+
+        def judged(untrained: bool) -> dict[str, T]:
+            first, *others = self._sources
+            parts, found = [features(first, untrained), *(features(other, False) for other in others)], {}
+            for layer in self._layers:
+                say(f"Fitting SVMs on {'untrained ' * untrained}{layer}.")
+                found[layer] = score(_side_by_side([part[layer] for part in parts]))
+            return found
+
+        of_untrained = judged(True) if self._untrained else None  # first, as it may be refused
+        return Judged(judged(False), of_untrained)
+
+
+def _chosen(layers: str | Iterable[str], models: list[Artefact]) -> list[str]:
+    asked = list(dict.fromkeys([layers] if isinstance(layers, str) else layers))
+    has_conv5 = not any(model.provenance for model in models)
+    known = ["max5"] * has_conv5 + list(LAYERS) if models else [_OWN]
+    if unknown := [layer for layer in asked if layer not in known]:
+        raise InputError(f"There is no layer {unknown[0]!r} here. Choose from {', '.join(known)}.")
+    return asked or [layer for layer in known if layer != "prob"]
+
+
+def _side_by_side(arrays: list[np.ndarray]) -> Rows:
+    return lambda rows: np.hstack([array[rows] for array in arrays], dtype=np.float32)
