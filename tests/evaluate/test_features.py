@@ -14,7 +14,10 @@ from ttn_fast.evaluate.features import Pictures, extract
 
 @pytest.fixture
 def files(tmp_path):
-    return [layouts.saved(tmp_path / f"{number}.png", layouts.CLASSES[number], f"train {number}", "PNG") for number in range(3)]
+    return [
+        layouts.saved(tmp_path / f"{number}.png", layouts.CLASSES[number], f"train {number}", "PNG")
+        for number in range(3)
+    ]
 
 
 def extracted(work, pictures, layers=("fc7",), untrained=False):
@@ -22,7 +25,10 @@ def extracted(work, pictures, layers=("fc7",), untrained=False):
 
 
 def test_features_are_the_models_embeddings(work, files):
-    found, model = extracted(work, Pictures.of_files(files), ["fc7", "pool5"]), ttn_fast.load(work / "model", device="cpu")
+    found, model = (
+        extracted(work, Pictures.of_files(files), ["fc7", "pool5"]),
+        ttn_fast.load(work / "model", device="cpu"),
+    )
     assert [np.array_equal(rows, model.embed_images(files, layer)) for layer, rows in found.items()] == [True, True]
 
 

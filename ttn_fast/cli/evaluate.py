@@ -22,7 +22,9 @@ def _add_task(name: str, help: str, *options: shared.Decorator) -> None:
         shared.show(result, as_json, table(result))
 
     untrained = click.option("--untrained", is_flag=True, help="Also score the same network from its starting weights.")
-    cache = click.option("--cache", metavar="FOLDER", help="Where work is kept for reuse. By default ~/.cache/ttn-fast.")
+    cache = click.option(
+        "--cache", metavar="FOLDER", help="Where work is kept for reuse. By default ~/.cache/ttn-fast."
+    )
     usual = untrained, cache, shared.device, shared.usual
     command.command(name, help=help)(
         shared.together(click.argument("model"), click.argument("data"), *options, *usual)(run)
@@ -48,8 +50,16 @@ def pairs(as_json: bool, **arguments: Any) -> None:
 
 
 _features = shared.together(
-    click.option("--layer", "layers", multiple=True, metavar="NAME", help="max5, pool5, fc6, fc7 or prob. Repeatable. By default the first four."),
-    click.option("--join", metavar="MODEL|FILE.npy", multiple=True, help="Put these features beside MODEL's. Repeatable."),
+    click.option(
+        "--layer",
+        "layers",
+        multiple=True,
+        metavar="NAME",
+        help="max5, pool5, fc6, fc7 or prob. Repeatable. By default the first four.",
+    ),
+    click.option(
+        "--join", metavar="MODEL|FILE.npy", multiple=True, help="Put these features beside MODEL's. Repeatable."
+    ),
 )
 _add_task("wikipedia", "Retrieval on the Wikipedia set of Rasiwasia et al. (Table 8).")
 _add_task("voc-svm", "VOC 2007 classification from frozen features (Tables 2 and 3).", _features)

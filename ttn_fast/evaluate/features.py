@@ -104,7 +104,9 @@ def _encoder(model: Artefact, untrained: bool, device: torch.device) -> Encoder:
     network = load_network(model)
     if untrained:
         topics, measure = network.fc8.out_features, network.measure
-        network = new_network(network.settings, torch.full([topics], 1 / topics if measure == "kl" else 0.5), network.seed)
+        network = new_network(
+            network.settings, torch.full([topics], 1 / topics if measure == "kl" else 0.5), network.seed
+        )
         network.measure = measure
     tune_process(device)
     return Encoder(network, device, "auto")

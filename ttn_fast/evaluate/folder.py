@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ttn_fast.config import checked_seed
+from ttn_fast.errors import InputError
 from ttn_fast.evaluate import svm
 from ttn_fast.evaluate.datasets.folder import Folder
 from ttn_fast.evaluate.datasets.layout import some
@@ -29,10 +29,12 @@ def evaluate_folder(
     seed: int = 0,
 ) -> dict[str, Any]:
     """Cross-validate SVMs on each layer's frozen features. `data` has a sub-folder of pictures for each class."""
+    if seed < 0:
+        raise InputError(f"The seed must be 0 or more, not {seed}.")
     folder, probe = Folder(data), Probe(model, layers, join, untrained, cache, device)
     labels, sizes = folder.labels, np.bincount(folder.labels)
     # Dealt out like cards, a class at a time, so that every fold leaves some of each class to fit on.
-    shuffled = np.random.default_rng(checked_seed(seed)).permutation(len(labels))
+    shuffled = np.random.default_rng(seed).permutation(len(labels))
     dealt, folds = shuffled[np.argsort(labels[shuffled], kind="stable")], min(_FOLDS, len(labels))
 
     def hits(rows: svm.Rows) -> np.ndarray:

@@ -52,6 +52,10 @@ def table(result: Mapping[str, Any]) -> Iterator[str]:
     rows += [("untrained", result["untrained"])] if result["untrained"] else []
     rows += [(f"the paper's, {model}", row) for model, row in result["paper"].items()]
     yield from grid(f"{result['task']}, {_METRICS[metric]} %", list(result[metric]), rows)
+    yield from footnotes(result)
+
+
+def footnotes(result: Mapping[str, Any]) -> Iterator[str]:
     yield ""
     yield f"Data: {', '.join(f'{count:,} {what}' for what, count in result['data'].items())}."
     yield f"Protocol: {result['protocol']}"

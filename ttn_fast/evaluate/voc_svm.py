@@ -82,7 +82,9 @@ def evaluate_voc_svm(
     is_official = all(split.is_official for split in splits.values())
     details = {"val_map": found.scores(lambda each: round(float(each.val.mean()), 2))[0], "c": by_class("cost")}
     if is_official:
-        details["paper_pool5"] = {name: dict(zip(voc.classes, aps, strict=False)) for name, aps in _PAPERS_POOL5.items()}
+        details["paper_pool5"] = {
+            name: dict(zip(voc.classes, aps, strict=False)) for name, aps in _PAPERS_POOL5.items()
+        }
     return Result(
         task="voc-svm",
         metric="map",

@@ -23,7 +23,7 @@ _PAPER = {
 def evaluate_wikipedia(
     model: PathLike, data: PathLike, *, untrained: bool = False, cache: PathLike | None = None, device: str = "auto"
 ) -> dict[str, Any]:
-    """Retrieval in both directions on the Wikipedia set of Rasiwasia et al. Whatever shares the query's class is right."""
+    """MAP for image and text queries on the Wikipedia set of Rasiwasia et al."""
     trained, pairs = Artefact.open(model, "model"), Wikipedia(data)
     text_model, labels = TextModel.load(trained.path), pairs.labels
     texts, has_words = map(np.concatenate, zip(*text_model.embed_articles(pairs.texts), strict=True))

@@ -23,7 +23,9 @@ class Split:
 
 class Sun397:
     def __init__(self, data: PathLike) -> None:
-        self._lists = find_root(data, "SUN397 with its partitions", _LISTS, ["SUN397", "Partitions", "SUN397/Partitions"])
+        self._lists = find_root(
+            data, "SUN397 with its partitions", _LISTS, ["SUN397", "Partitions", "SUN397/Partitions"]
+        )
         self.classes = [" ".join(words).strip("/") for _, words in read_rows(self._lists / _LISTS[0], _WAY_OUT)]
         roots = [root for root in (Path(data), Path(data, "SUN397")) if (root / self.classes[0]).is_dir()]
         if not roots:

@@ -1,0 +1,73 @@
+"""Every table of the paper whose data set is given, from models trained on CORPUS. The same command resumes."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import click
+from figure7 import figure7
+from study import Study, check_voc, script
+from table1 import table1
+
+from ttn_fast.config import parse_assignment
+from ttn_fast.evaluate.datasets.stl10 import Stl10
+from ttn_fast.evaluate.datasets.sun397 import Sun397
+from ttn_fast.evaluate.datasets.wikipedia import Wikipedia
+from ttn_fast.evaluate.result import table
+from ttn_fast.progress import say
+
+TABLES = {  # name → the option that gives its data, and its task; the quickest first
+    "table8": ("wikipedia", "wikipedia"),
+    "tables2and3": ("voc", "voc-svm"),
+    "table4": ("sun397", "sun397"),
+    "table5": ("voc", "voc-finetune"),
+    "table6-svm": ("stl10", "stl10"),
+    "table6-finetuned": ("stl10", "stl10-finetune"),
+    "table7": ("voc", "voc-detect"),
+}
+_OF_THE_LARGE_NETWORK = {"model.backbone", "model.image_size", "model.crop_size"}
+_READERS = {"voc": check_voc, "sun397": Sun397, "stl10": Stl10, "wikipedia": Wikipedia}
+
+
+def all_tables(
+    study: Study, skip: tuple[str, ...], proposals: str | None, tuning: tuple[str, ...], **data: Path | None
+) -> None:
+    sets = {name: folder for name, folder in data.items() if folder}
+    if not sets:
+        raise click.UsageError(f"Give at least one of {', '.join(f'--{name}' for name in data)}.")
+    for name, folder in sets.items():
+        _READERS[name](folder)  # a wrong layout fails now, not after days
+    changed = dict(map(parse_assignment, tuning))
+    tuned = {"settings": {name: value for name, value in changed.items() if not name.startswith("detect.")}}
+    options: dict[str, dict[str, Any]] = {
+        "voc-finetune": tuned | {"seed": study.seed},
+        "stl10-finetune": tuned | {"seed": study.seed},
+        "voc-detect": {"settings": changed, "proposals": proposals, "seed": study.seed},
+    }
+    for_stl10 = {name: value for name, value in study.settings.items() if name not in _OF_THE_LARGE_NETWORK}
+    six_layers = replace(study, out=study.out / "six-layer", recipe="six-layer", settings=for_stl10)
+
+    done = []
+    for name, (needs, task) in TABLES.items():
+        if needs in sets and name not in skip:
+            model = (six_layers if needs == "stl10" else study).model()
+            result = study.evaluate(task, model, sets[needs], untrained=True, **options.get(task, {}))
+            study.save(name, result, table(result))
+            done.append(name)
+    for comparison in (table1, figure7):
+        if "voc" in sets and comparison.__name__ not in skip:
+            comparison(study, sets["voc"])
+            done.append(comparison.__name__)
+    if left := [name for name in (*TABLES, "table1", "figure7") if name not in done]:
+        say(f"Not run, as skipped or without data: {', '.join(left)}.")
+
+
+main = script(
+    *(click.option(f"--{name}", type=Path, metavar="FOLDER") for name in _READERS),
+    click.option("--proposals", metavar="FOLDER", help="As for `ttn eval voc-detect`."),
+    click.option("--set-tuning", "tuning", metavar="SECTION.KEY=VALUE", multiple=True, help="For Tables 5, 6 and 7."),
+    click.option("--skip", type=click.Choice([*TABLES, "table1", "figure7"]), multiple=True, help="Repeatable."),
+)(all_tables)
+
+if __name__ == "__main__":
+    main()
