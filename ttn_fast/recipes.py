@@ -55,6 +55,8 @@ LARGE_BATCH = replace(
     ),
 )
 
+SIX_LAYER = replace(PAPER, name="six-layer", model=ModelSettings(backbone="caffenet-6", image_size=96, crop_size=87))
+
 SMALL = Recipe(
     "small",
     model=ModelSettings(
@@ -85,7 +87,7 @@ PRETRAINED = Recipe(
     train=replace(SMALL.train, batch_size=256, learning_rate=0.02, cuda_graph=False, checkpoint_every=500),
 )
 
-RECIPES = {recipe.name: recipe for recipe in (PAPER, LARGE_BATCH, SMALL, PRETRAINED)}
+RECIPES = {recipe.name: recipe for recipe in (PAPER, LARGE_BATCH, SIX_LAYER, SMALL, PRETRAINED)}
 
 
 def resolve(recipe: PathLike | None, settings: Mapping[str, Any] | None, default: str = "small") -> Recipe:

@@ -39,7 +39,7 @@ recipe = together(
     click.option(
         "--recipe",
         metavar="NAME|FILE.toml",
-        help="paper, large-batch, small, pretrained, or a file. By default the corpus and device decide.",
+        help="paper, large-batch, six-layer, small, pretrained, or a file. By default the corpus and device decide.",
     ),
     click.option(
         "--set",

@@ -13,7 +13,7 @@ from ttn_fast.model.settings import ModelSettings
 from ttn_fast.topics.targets import Targets
 
 _MOST_HELD_OUT = 1000
-_SPLIT, _ORDER, _CROP, _MIXUP = range(4)
+_SPLIT, _ORDER, _CROP, _MIXUP, _DRAW = range(5)
 
 
 class Samples(NamedTuple):
@@ -70,6 +70,11 @@ def split(targets: Targets, held_out_share: float, seed: int) -> tuple[np.ndarra
 def mixup_share(seed: int, step: int) -> float:
     """How much of its neighbour a step blends into each sample: up to a half, and mostly little."""
     return 0.5 * (int(_hash(seed, _MIXUP, step)[0]) / 2**64) ** 2
+
+
+def drawn(numbers: np.ndarray, count: int, seed: int, draw: int) -> np.ndarray:
+    """Up to `count` of those distinct `numbers`. Each `draw` takes others."""
+    return numbers[np.argsort(_hash(seed, _DRAW, draw, numbers))[:count]]
 
 
 def _hash(*keys: int | np.ndarray) -> np.ndarray:

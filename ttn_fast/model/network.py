@@ -73,7 +73,10 @@ class Network(nn.Module, ABC):
         """Each layer's output in turn, computed as it is asked for. The last is the logits."""
         x = yield from self._trunk(images)
         yield "pool5", x
-        x = self._for_fc6(x)
+        yield from self.dense_stages(x)
+
+    def dense_stages(self, pool5: Tensor) -> Iterator[tuple[str, Tensor]]:
+        x = self._for_fc6(pool5)
         for name, layer, stream in (("fc6", self.fc6, 0), ("fc7", self.fc7, 1)):
             x = bias_relu_pool_lrn(F.linear(x, layer.weight)[:, :, None, None], layer.bias).flatten(1)
             yield name, x

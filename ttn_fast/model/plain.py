@@ -42,9 +42,11 @@ class TextTopicNet(nn.Module):
         else:
             c1, c2, c3, c4, c5 = config["channels"]
             groups, bias = (1, False) if self._has_batch_norm else (2, True)
-            self.conv1 = nn.Conv2d(3, c1, 11, stride=4)
-            self.conv2 = nn.Conv2d(c1, c2, 5, padding=2, groups=groups)
-            self.conv3 = nn.Conv2d(c2, c3, 3, padding=1, bias=bias)
+            self._is_short = config["backbone"] == "caffenet-6"
+            self.conv1 = nn.Conv2d(3, c3 if self._is_short else c1, 11, stride=4)
+            if not self._is_short:
+                self.conv2 = nn.Conv2d(c1, c2, 5, padding=2, groups=groups)
+                self.conv3 = nn.Conv2d(c2, c3, 3, padding=1, bias=bias)
             self.conv4 = nn.Conv2d(c3, c4, 3, padding=1, groups=groups, bias=bias)
             self.conv5 = nn.Conv2d(c4, c5, 3, padding=1, groups=groups, bias=bias)
             self.norms = nn.ModuleList(map(nn.BatchNorm2d, config["channels"] if self._has_batch_norm else ()))
@@ -93,10 +95,11 @@ class TextTopicNet(nn.Module):
         return {"pool5": pool5.flatten(1), "fc6": fc6, "fc7": fc7, "prob": prob, "logits": logits}
 
     def _convolutions(self, x: Tensor) -> Tensor:
-        for number, conv in enumerate((self.conv1, self.conv2)):
+        pooled, plain = ([self.conv1], []) if self._is_short else ([self.conv1, self.conv2], [self.conv3])
+        for number, conv in enumerate(pooled):
             x = F.max_pool2d(conv(x).relu(), 3, 2, ceil_mode=True)
             x = self.norms[number](x) if self._has_batch_norm else _lrn(x)
-        for number, conv in enumerate((self.conv3, self.conv4, self.conv5), 2):
+        for number, conv in enumerate((*plain, self.conv4, self.conv5), 2):
             x = (self.norms[number](conv(x)) if self._has_batch_norm else conv(x)).relu()
         return F.max_pool2d(x, 3, 2, ceil_mode=True)
 

@@ -4,7 +4,7 @@ from ttn_fast.config import Settings, setting
 from ttn_fast.errors import InputError
 
 LAYERS = ("pool5", "fc6", "fc7", "prob")
-CAFFENETS = ("caffenet", "caffenet-bn")
+CAFFENETS = ("caffenet", "caffenet-bn", "caffenet-6")
 
 
 def check_layer(layer: str) -> str:
@@ -21,12 +21,12 @@ class ModelSettings(Settings):
 
     backbone: str = setting(
         "caffenet",
-        "`caffenet`; `caffenet-bn`, with batch norm for LRN, no groups, and pool5 averaged before fc6; or a pretrained "
-        "model by its timm name, Hugging Face name or folder.",
+        "`caffenet`; `caffenet-bn`, with batch norm for LRN, no groups, and pool5 averaged before fc6; `caffenet-6`, "
+        "without conv1 and conv2, for small images; or a pretrained model by its timm name, Hugging Face name or folder.",
     )
     finetune: bool = setting(False, "Train a pretrained backbone too. Otherwise its features are computed once.")
     channels: tuple[int, int, int, int, int] = setting(
-        (96, 256, 384, 384, 256), "Widths of conv1 to conv5.", least=2, most=8192
+        (96, 256, 384, 384, 256), "Widths of conv1 to conv5. `caffenet-6` takes the last three.", least=2, most=8192
     )
     hidden: int = setting(4096, "Width of fc6 and fc7.", least=1, most=65_536)
     dropout: float = setting(0.5, "Share of fc6 and fc7 that training drops.", least=0, most=0.95)

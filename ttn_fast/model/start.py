@@ -16,10 +16,12 @@ def new_network(settings: ModelSettings, mean_targets: Tensor, seed: int) -> Net
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         network = PretrainedNet(settings, backbone, topics, seed) if backbone else CaffeNet(settings, topics, seed)
-        if settings.backbone == "caffenet":
-            for name in ("conv1", "conv2", "conv3", "conv4", "conv5", "fc6", "fc7", "fc8"):
-                nn.init.normal_(network.get_parameter(f"{name}.weight"), std=0.005 if name in ("fc6", "fc7") else 0.01)
-                network.get_parameter(f"{name}.bias").fill_(0 if name in ("conv1", "conv3", "fc8") else 1)
+        if isinstance(network, CaffeNet) and not network.has_batch_norm:
+            for name, weight in network.named_parameters():
+                if name.endswith(".weight"):
+                    nn.init.normal_(weight, std=0.005 if name.startswith(("fc6", "fc7")) else 0.01)
+                else:
+                    weight.fill_(0 if name.startswith(("conv1", "conv3", "fc8")) else 1)
         else:
             # Start by predicting each topic's frequency, so that a short run spends no steps on learning it.
             network.fc8.weight *= 0.1

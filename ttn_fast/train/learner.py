@@ -48,7 +48,7 @@ class Learner:
 
     def weights(self) -> dict[str, Tensor]:
         """The network's state in float32."""
-        return self.network.state_dict() | self.optimiser.weights
+        return self.network.state_dict() | self.optimiser.frozen | self.optimiser.weights
 
     def state(self) -> dict[str, Tensor]:
         return self.weights() | self.optimiser.state | {"step": self.network.step, "loss_scale": self._loss_scale}

@@ -26,8 +26,9 @@ class Optimiser(ABC):
     def __init__(self, network: Network, settings: TrainSettings, dtype: torch.dtype) -> None:
         self.settings = settings
         self.weights = {name: weight.data for name, weight in network.named_parameters() if weight.requires_grad}
-        lowered = network.compute_in(dtype).named_parameters()
-        self.copies = {name: parameter.data for name, parameter in lowered if parameter.dtype != torch.float32}
+        self.frozen = {name: weight.data for name, weight in network.named_parameters() if not weight.requires_grad}
+        lowered = dict(network.compute_in(dtype).named_parameters())
+        self.copies = {name: lowered[name].data for name in self.weights if lowered[name].dtype != torch.float32}
         self.state = {f"{name}/velocity": torch.zeros_like(weight) for name, weight in self.weights.items()}
 
     def share_of_rate(self, name: str) -> float:
