@@ -1,0 +1,1 @@
+"""Fast R-CNN. A box is (left, top, right, bottom) at the pixels' edges, from 0, so its width is right − left."""

@@ -1,0 +1,105 @@
+"""`ttn eval voc-detect`: the paper's Table 7."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from ttn_fast.devices import naming_what_to_lower
+from ttn_fast.errors import InputError
+from ttn_fast.evaluate.datasets.layout import find_root
+from ttn_fast.evaluate.datasets.voc import Voc
+from ttn_fast.evaluate.detection.batches import DetectionTask, scaled_image
+from ttn_fast.evaluate.detection.detector import NMS_OVERLAP, Detector, detection_loss
+from ttn_fast.evaluate.detection.precision import detection_ap, proposal_recall
+from ttn_fast.evaluate.detection.proposals import find_mat_files, from_mat, searched
+from ttn_fast.evaluate.detection.scenes import Scene, read_scenes
+from ttn_fast.evaluate.detection.settings import DetectSettings
+from ttn_fast.evaluate.result import Result
+from ttn_fast.evaluate.tuning.tuner import Tuner
+from ttn_fast.feed.samples import SampleStream
+from ttn_fast.files import PathLike
+from ttn_fast.progress import Progress
+from ttn_fast.threads import map_ahead
+from ttn_fast.train.settings import TrainSettings
+
+PROTOCOL = TrainSettings(steps=40_000, batch_size=2, learning_rate=1e-3, drop_every=30_000, cuda_graph=False)
+
+
+@naming_what_to_lower("Lower train.batch_size or detect.short_side")
+def evaluate_voc_detect(
+    model: PathLike,
+    data: PathLike,
+    *,
+    proposals: PathLike | None = None,
+    settings: Mapping[str, Any] | None = None,
+    untrained: bool = False,
+    cache: PathLike | None = None,
+    device: str = "auto",
+    seed: int = 0,
+) -> dict[str, Any]:
+    """Train Fast R-CNN on VOC 2007's trainval, and score it on test. The same call resumes.
+
+    `proposals` is the folder of Fast R-CNN's .mat files. Without it, selective search finds them.
+    """
+    voc, tuner = Voc(data), Tuner(model, [PROTOCOL, DetectSettings()], settings, device, seed, cache)
+    detect, mat_files = DetectSettings().changed(tuner.settings), proposals and find_mat_files(proposals)
+    if tuner.model.provenance:
+        raise InputError(f"Fast R-CNN pools from a CaffeNet's conv5, and {model} has a pretrained backbone instead.")
+    if tuner.train.cuda_graph:
+        raise InputError("The detector's batches differ in shape, so no graph can replay them. Drop train.cuda_graph.")
+    annotations = find_root(voc.root, "VOC 2007 for detection", ["Annotations/"]) / "Annotations"
+    splits = voc.split("trainval"), voc.split("test")
+    train, test = scenes = [read_scenes(split, annotations, voc.classes) for split in splits]
+    rows = np.flatnonzero([not scene.objects.difficult.all() for scene in train])
+    for name, split in ("trainval", train), ("test", test):
+        if all(scene.objects.difficult.all() for scene in split):
+            raise InputError(f"Expected objects in {annotations}. Found none for {name}. Unpack the annotated set.")
+    train_boxes, test_boxes = (
+        map(from_mat, mat_files, scenes) if mat_files else (searched(each, tuner.cache) for each in scenes)
+    )
+
+    def precisions(untrained: bool) -> list[float]:
+        detector = Detector(tuner.network(untrained), len(voc.classes), keeps_first_layer=not untrained)
+        stream = SampleStream(rows, tuner.train.batch_size, detector.settings, seed)
+        task, name = DetectionTask(train, train_boxes, stream, detect, tuner.device), "voc-detect"
+        learned = [voc.classes, _fingerprint(train, train_boxes)]
+        tuner.tune(name + ", untrained" * untrained, detector, task, detection_loss, len(rows), learned)
+        found, images = [], map_ahead(lambda scene: scaled_image(scene, detect), test)
+        with Progress("detect", len(test)) as progress:
+            for scene, boxes, (image, scale) in zip(test, test_boxes, images, strict=True):
+                found.append(detector.detect(image.to(tuner.device), scale, boxes, scene.size))
+                progress.advance()
+        return [detection_ap(found, truth, number) for number in range(len(voc.classes))]
+
+    truth, column = [scene.objects for scene in test], "detection"
+    own, scratch = precisions(False), precisions(True) if untrained else None
+    report, recall = tuner.report(), proposal_recall(test_boxes, truth)
+    report["details"]["proposal_recall"] = round(recall, 2)
+    report["notes"].append(f"The proposals cover {recall:.1f}% of the test objects.")
+    if unused := len(train) - len(rows):
+        report["notes"].append(f"Not trained on, as they have only difficult objects or none: {unused:,} pictures.")
+    return Result(
+        task="voc-detect",
+        metric="map",
+        scores={column: float(np.nanmean(own))},
+        untrained={column: float(np.nanmean(scratch))} if scratch else None,
+        per_class={name: {column: score} for name, score in zip(voc.classes, own, strict=True)},
+        paper={"Wikipedia": {column: 44.3}, "ImageCLEF": {column: 43.0}, "from scratch": {column: 40.7}},
+        is_official=all(split.is_official for split in splits),
+        data={"classes": len(voc.classes), "trainval pictures": len(train), "test pictures": len(test)},
+        protocol=(
+            f"Fast R-CNN trained on trainval, with proposals from {'.mat files' if mat_files else 'selective search'}; "
+            f"NMS at {NMS_OVERLAP}; 11-point AP at an overlap of 0.5, without difficult objects."
+        ),
+        **report,
+    ).as_json()
+
+
+def _fingerprint(scenes: Sequence[Scene], proposals: Sequence[Tensor]) -> str:
+    everything = hashlib.sha256()
+    for scene, boxes in zip(scenes, proposals, strict=True):
+        everything.update(scene.checksum.encode() + b"".join(x.numpy().tobytes() for x in (boxes, *scene.objects)))
+    return everything.hexdigest()

@@ -1,0 +1,1 @@
+"""Training a model further on labels, with the trainer's own loop."""
