@@ -11,6 +11,9 @@ if TYPE_CHECKING:
     from ttn_fast.errors import InputError as InputError
     from ttn_fast.errors import TrainingError as TrainingError
     from ttn_fast.evaluate.folder import evaluate_folder as evaluate_folder
+    from ttn_fast.evaluate.detection.task import evaluate_voc_detect as evaluate_voc_detect
+    from ttn_fast.evaluate.tuning.tasks import evaluate_stl10_finetune as evaluate_stl10_finetune
+    from ttn_fast.evaluate.tuning.tasks import evaluate_voc_finetune as evaluate_voc_finetune
     from ttn_fast.evaluate.pairs import evaluate_pairs as evaluate_pairs
     from ttn_fast.evaluate.stl10 import evaluate_stl10 as evaluate_stl10
     from ttn_fast.evaluate.sun397 import evaluate_sun397 as evaluate_sun397
@@ -47,7 +50,10 @@ _MODULES = {
     "evaluate_folder": "evaluate.folder",
     "evaluate_pairs": "evaluate.pairs",
     "evaluate_stl10": "evaluate.stl10",
+    "evaluate_stl10_finetune": "evaluate.tuning.tasks",
     "evaluate_sun397": "evaluate.sun397",
+    "evaluate_voc_detect": "evaluate.detection.task",
+    "evaluate_voc_finetune": "evaluate.tuning.tasks",
     "evaluate_voc_svm": "evaluate.voc_svm",
     "evaluate_wikipedia": "evaluate.wikipedia",
     "export_model": "model.export",

@@ -49,5 +49,4 @@ def test_short_queries_find_their_subject(corpus, subjects, tmp_path, method):
             else:
                 distances = cdist([vector], 2 * targets - 1, "cosine")[0]
             precisions[query] = np.mean(subject_of[np.argsort(distances)[:10]] == subject)
-    print("PREC", method, np.mean(list(precisions.values())))
     assert np.mean(list(precisions.values())) > 0.8, precisions

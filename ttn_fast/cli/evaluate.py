@@ -72,6 +72,21 @@ _add_task(
 _add_task("stl10", "STL-10 classification from frozen features (Table 6).", _features)
 _add_task("folder", "Cross-validate on your own classes. DATA has a sub-folder for each.", _features, shared.seed)
 
+_tuning = shared.settings, shared.seed
+_add_task("voc-finetune", "VOC 2007 classification, training every layer (Table 5).", *_tuning)
+_add_task(
+    "stl10-finetune",
+    "STL-10 classification, training every layer (Table 6).",
+    click.option("--folds", type=int, help="How many of the ten to train on as well. By default, all."),
+    *_tuning,
+)
+_add_task(
+    "voc-detect",
+    "VOC 2007 detection with Fast R-CNN (Table 7).",
+    click.option("--proposals", metavar="FOLDER", help="Fast R-CNN's .mat files. By default, selective search."),
+    *_tuning,
+)
+
 
 def lines(result: dict[str, Any]) -> Iterator[str]:
     yield "               recall at 1    at 5   at 10   median rank"

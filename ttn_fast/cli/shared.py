@@ -35,20 +35,21 @@ def output(what: str, default: str | None = None) -> Decorator:
     )
 
 
+settings = click.option(
+    "--set",
+    "settings",
+    metavar="SECTION.KEY=VALUE",
+    multiple=True,
+    callback=lambda _context, _option, texts: dict(map(parse_assignment, texts)),
+    help="Change one setting. Repeatable.",
+)
 recipe = together(
     click.option(
         "--recipe",
         metavar="NAME|FILE.toml",
         help="paper, large-batch, six-layer, small, pretrained, or a file. By default the corpus and device decide.",
     ),
-    click.option(
-        "--set",
-        "settings",
-        metavar="SECTION.KEY=VALUE",
-        multiple=True,
-        callback=lambda _context, _option, texts: dict(map(parse_assignment, texts)),
-        help="Change one setting. Repeatable.",
-    ),
+    settings,
 )
 source = together(
     click.option("--format", metavar="NAME", help="Such as csv, zim or html. By default it is recognised."),

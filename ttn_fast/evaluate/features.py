@@ -21,10 +21,10 @@ from ttn_fast.devices import choose_device, choose_precision, tune_process
 from ttn_fast.embed.encoder import BATCH_SIZE, Encoder
 from ttn_fast.embed.inputs import Entry, file_entry
 from ttn_fast.errors import InputError
-from ttn_fast.evaluate.datasets.layout import some
+from ttn_fast.evaluate.datasets.layout import refuse_unreadable, some
 from ttn_fast.files import PathLike, existing, sync
 from ttn_fast.model.bundle import load_network
-from ttn_fast.model.start import new_network
+from ttn_fast.model.start import untrained_like
 from ttn_fast.progress import Progress, say
 
 
@@ -99,17 +99,9 @@ def read_own(path: PathLike, pictures: Pictures) -> np.ndarray:
 
 
 def _encoder(model: Artefact, untrained: bool, device: torch.device) -> Encoder:
-    if untrained and model.provenance:
-        raise InputError(f"{model.path} has a pretrained backbone, so it never was untrained. Leave out --untrained.")
     network = load_network(model)
-    if untrained:
-        topics, measure = network.fc8.out_features, network.measure
-        network = new_network(
-            network.settings, torch.full([topics], 1 / topics if measure == "kl" else 0.5), network.seed
-        )
-        network.measure = measure
     tune_process(device)
-    return Encoder(network, device, "auto")
+    return Encoder(untrained_like(network) if untrained else network, device, "auto")
 
 
 def _write(encoder: Encoder, pictures: Pictures, files: dict[str, Path]) -> None:
@@ -127,11 +119,7 @@ def _write(encoder: Encoder, pictures: Pictures, files: dict[str, Path]) -> None
                         np.lib.format.write_array_header_1_0(file, header)
                     file.write(rows.astype("<f4").tobytes())
             progress.advance(len(entries))
-    if unreadable:
-        raise InputError(
-            f"Cannot read {len(unreadable):,} of the {len(pictures):,} pictures: {some(unreadable)}. "
-            "A score without them would be wrong. Replace them with whole picture files."
-        )
+    refuse_unreadable(unreadable, len(pictures))
 
 
 def _is_whole(file: Path, rows: int) -> bool:

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from ttn_fast.errors import InputError
 from ttn_fast.model.backbones import published_backbone
 from ttn_fast.model.caffenet import CaffeNet
 from ttn_fast.model.network import Network
@@ -27,3 +28,13 @@ def new_network(settings: ModelSettings, mean_targets: Tensor, seed: int) -> Net
             network.fc8.weight *= 0.1
             network.fc8.bias.copy_(mean_targets.logit(eps=1e-6))
     return network
+
+
+def untrained_like(network: Network) -> Network:
+    """The same network, from its starting weights."""
+    if network.settings.is_pretrained:
+        raise InputError("This model has a pretrained backbone, so it never was untrained. Leave out --untrained.")
+    topics, measure = network.fc8.out_features, network.measure
+    fresh = new_network(network.settings, torch.full([topics], 1 / topics if measure == "kl" else 0.5), network.seed)
+    fresh.measure = measure
+    return fresh

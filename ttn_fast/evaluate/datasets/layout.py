@@ -63,3 +63,11 @@ def require_files(files: Sequence[Path], listed_in: Path | str) -> None:
             f"Missing: {len(missing):,} of the {len(files):,} files of {listed_in}: {some(missing)}. "
             "A score without them would be wrong. Unpack the whole set."
         )
+
+
+def refuse_unreadable(problems: Sequence[str], pictures: int) -> None:
+    if problems:
+        raise InputError(
+            f"Cannot read {len(problems):,} of the {pictures:,} pictures: {some(problems)}. "
+            "A score without them would be wrong. Replace them with whole picture files."
+        )

@@ -59,12 +59,13 @@ def evaluate_voc_finetune(
         scores = classifier.test_probabilities("voc-finetune", np.arange(len(train.ids)), untrained)
         return list(map(classification_ap, scores.T, test.labels.T))
 
+    scratch = precisions(True) if untrained else None  # first, as it may be refused
     column, own = "fine-tuned", precisions(False)
     return Result(
         task="voc-finetune",
         metric="map",
         scores={column: float(np.nanmean(own))},
-        untrained={column: float(np.nanmean(precisions(True)))} if untrained else None,
+        untrained={column: float(np.nanmean(scratch))} if scratch else None,
         per_class={name: {column: score} for name, score in zip(voc.classes, own, strict=True)},
         paper={"Wikipedia": {column: 61.0}, "ImageCLEF": {column: 55.7}, "from scratch": {column: 53.4}},
         is_official=train.is_official and test.is_official,
@@ -106,7 +107,7 @@ def evaluate_stl10_finetune(
     def columns(on_all: float, *on_folds: float) -> dict[str, float]:
         return {"all": on_all} | ({"folds": float(np.mean(on_folds))} if on_folds else {})
 
-    own, scratch = accuracies(False), accuracies(True) if untrained else None
+    scratch, own = accuracies(True) if untrained else None, accuracies(False)
     report = tuner.report()
     report["details"]["folds"] = np.round(own[1:], 2).tolist()
     of_folds = f" `folds` is the mean of runs on {len(chosen)} of its {len(stl.folds)} folds." if chosen else ""
