@@ -10,13 +10,13 @@ if TYPE_CHECKING:
     from ttn_fast.embed.model import load as load
     from ttn_fast.errors import InputError as InputError
     from ttn_fast.errors import TrainingError as TrainingError
-    from ttn_fast.evaluate.folder import evaluate_folder as evaluate_folder
     from ttn_fast.evaluate.detection.task import evaluate_voc_detect as evaluate_voc_detect
-    from ttn_fast.evaluate.tuning.tasks import evaluate_stl10_finetune as evaluate_stl10_finetune
-    from ttn_fast.evaluate.tuning.tasks import evaluate_voc_finetune as evaluate_voc_finetune
+    from ttn_fast.evaluate.folder import evaluate_folder as evaluate_folder
     from ttn_fast.evaluate.pairs import evaluate_pairs as evaluate_pairs
     from ttn_fast.evaluate.stl10 import evaluate_stl10 as evaluate_stl10
     from ttn_fast.evaluate.sun397 import evaluate_sun397 as evaluate_sun397
+    from ttn_fast.evaluate.tuning.tasks import evaluate_stl10_finetune as evaluate_stl10_finetune
+    from ttn_fast.evaluate.tuning.tasks import evaluate_voc_finetune as evaluate_voc_finetune
     from ttn_fast.evaluate.voc_svm import evaluate_voc_svm as evaluate_voc_svm
     from ttn_fast.evaluate.wikipedia import evaluate_wikipedia as evaluate_wikipedia
     from ttn_fast.kernels.kl_topk import KLIndex as KLIndex

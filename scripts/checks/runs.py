@@ -84,7 +84,7 @@ def embedding(bench: Bench) -> dict[str, float]:
     for name, device, precision in [("device", str(bench.device), "auto"), ("cpu", "cpu", "fp32")]:
         corpus, out = Targets(bench.targets).corpus.artefact.path, bench.scratch / name
         ttn_fast.build_index(model, corpus, out, layer="fc7", device=device, precision=precision)
-        rows.append(np.concatenate([np.load(shard) for shard in sorted(out.glob("fc7*.npy"))]))
+        rows.append(np.concatenate([np.load(shard) for shard in sorted(out.glob("images-fc7-*.npy"))]))
     spread = np.linalg.norm(rows[1] - rows[1].mean(0))
     return at_most(0.1, {"fc7": float(np.linalg.norm(rows[0] - rows[1]) / spread)})
 

@@ -5,7 +5,7 @@ import json
 import time
 import uuid
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -43,7 +43,7 @@ class PartWriter:
         self._begun: deque[_Tally] = deque()
         self._open()
 
-    def follow(self, units: Iterable[Unit], entries: Callable[[Unit], Iterable[Entry]]) -> Iterator[Entry]:
+    def follow(self, units: Iterable[Unit], entries: Callable[[Unit], Iterable[Entry]]) -> Generator[Entry, None, None]:
         for unit in units:
             self._begun.append(tally := _Tally(unit))
             yield from (Entry(row | {"tally": tally}, jpeg) for row, jpeg in entries(unit))

@@ -87,7 +87,7 @@ def read_own(path: PathLike, pictures: Pictures) -> np.ndarray:
     expected = f"Expected a .npy of numbers with a row for each of the {len(pictures):,} pictures"
     file, way_out = existing(path), "docs/evaluation.md gives the order of the rows."
     try:
-        rows = np.lib.format.open_memmap(file, mode="r")
+        rows: np.ndarray = np.lib.format.open_memmap(file, mode="r")
     except (ValueError, EOFError, OSError):
         raise InputError(f"{expected}. Found other content in {file}. Save an array with numpy.save.") from None
     if rows.ndim < 2 or len(rows) != len(pictures) or not rows.size or rows.dtype.kind not in "fiub":

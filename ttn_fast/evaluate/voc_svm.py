@@ -68,9 +68,9 @@ def evaluate_voc_svm(
     if shared := sum(len(split.ids) for split in splits.values()) - len(files):
         raise InputError(f"Expected train, val and test of {voc.root} to be apart. Found {shared:,} pictures repeated.")
     row = {file: number for number, file in enumerate(files)}
-    parts = [_Part(np.array([row[file] for file in split.pictures]), split.labels) for split in splits.values()]
+    train, val, test = (_Part(np.array([row[file] for file in each.pictures]), each.labels) for each in splits.values())
 
-    found = probe.judge(Pictures.of_files(files), partial(_score, *parts))
+    found = probe.judge(Pictures.of_files(files), partial(_score, train, val, test))
     scores, of_untrained = found.scores(lambda each: each.test.mean())
 
     def by_class(field: str) -> dict[str, dict[str, float]]:

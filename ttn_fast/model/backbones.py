@@ -26,7 +26,7 @@ _CONFIG, _PREPROCESSOR, _WEIGHTS, _SHARDS = (
     "model.safetensors",
     "model.safetensors.index.json",
 )
-_IMAGENET = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
+_IMAGENET: dict[str, Any] = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
 _LABELS = ("id2label", "label2id", "label_names", "label_descriptions")
 
 

@@ -22,7 +22,7 @@ class ModelSettings(Settings):
     backbone: str = setting(
         "caffenet",
         "`caffenet`; `caffenet-bn`, with batch norm for LRN, no groups, and pool5 averaged before fc6; `caffenet-6`, "
-        "without conv1 and conv2, for small images; or a pretrained model by its timm name, Hugging Face name or folder.",
+        "without conv1 and conv2, for small images; or a pretrained model's timm name, Hugging Face name or folder.",
     )
     finetune: bool = setting(False, "Train a pretrained backbone too. Otherwise its features are computed once.")
     channels: tuple[int, int, int, int, int] = setting(

@@ -111,11 +111,8 @@ class _Gzip(gzip.GzipFile):
 
 
 def _size(record: _Sample | Dropped) -> int:
-    return (
-        0
-        if isinstance(record, Dropped)
-        else sum(len(content) for _, content in record[1] if isinstance(content, bytes))
-    )
+    files = [] if isinstance(record, Dropped) else record[1]
+    return sum(len(file.content) for file in files if isinstance(file.content, bytes))
 
 
 def _fetch(tar: Path, offset: int, size: int) -> bytes:

@@ -38,7 +38,9 @@ def read_objects(file: Path, classes: Sequence[str], size: tuple[int, int]) -> O
         numbers = torch.tensor([_class_number(each, classes) for each in found], dtype=torch.int64)
         return Objects(boxes, numbers, torch.tensor(list(map(_is_difficult, found)), dtype=torch.bool))
     except (ElementTree.ParseError, ValueError, LookupError) as why:
-        raise InputError(f"Expected a VOC <annotation> in {file}, but {why}. Mend it, or unpack the set again.") from None
+        raise InputError(
+            f"Expected a VOC <annotation> in {file}, but {why}. Mend it, or unpack the set again."
+        ) from None
 
 
 def _corners(element: ElementTree.Element) -> list[float]:

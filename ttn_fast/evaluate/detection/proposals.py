@@ -51,7 +51,9 @@ def from_mat(file: Path, scenes: Sequence[Scene]) -> list[Tensor]:
     try:
         stored = loadmat(file, variable_names=["boxes", "images"])
         cells = [np.asarray(cell, np.float32) for cell in stored["boxes"].ravel()]
-        names = [str(np.asarray(name).item()).strip() for name in stored["images"].ravel()] if "images" in stored else ids
+        names = (
+            [str(np.asarray(name).item()).strip() for name in stored["images"].ravel()] if "images" in stored else ids
+        )
     except Exception as error:  # on damaged data, SciPy raises almost any type
         raise InputError(
             f"Expected a MATLAB file of version 7 or earlier, with the cell array `boxes`, in {file}. "
