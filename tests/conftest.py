@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import hypothesis
 import pytest
+from backbones import HEAD, saved
 from host_gpu import HostGpu
 from tiny import TINY
 
@@ -51,6 +52,16 @@ def vector_work(source, tmp_path_factory):
     """The same on word vectors, barely trained."""
     out = tmp_path_factory.mktemp("vector_work")
     ttn_fast.run(source, out, settings=TINY | {"topics.method": "word2vec"}, device="cpu")
+    return out
+
+
+@pytest.fixture(scope="session")
+def pretrained(source, tmp_path_factory):
+    """A finished `ttn run` on a frozen backbone, whose folder is gone since."""
+    backbone, out = tmp_path_factory.mktemp("backbone"), tmp_path_factory.mktemp("pretrained")
+    saved("dinov2", backbone)
+    ttn_fast.run(source, out, settings=HEAD | {"model.backbone": str(backbone), "train.steps": 150}, device="cpu")
+    shutil.rmtree(backbone)
     return out
 
 

@@ -81,9 +81,12 @@ def loss_falls(bench: Bench) -> dict[str, float]:
 def embedding(bench: Bench) -> dict[str, float]:
     """How far the device's fc7 is from the CPU's in fp32, as a share of how far the pictures are from each other."""
     model, rows = _trained(bench, "model", {"train.steps": _STEPS}, "small"), []
+    corpus, files = Targets(bench.targets).corpus, bench.scratch / "pictures"
+    files.mkdir()  # not the corpus itself, whose articles need the lemmatiser
+    for image in range(min(len(corpus), 500)):
+        (files / f"{image}.jpg").write_bytes(corpus.jpeg(image))
     for name, device, precision in [("device", str(bench.device), "auto"), ("cpu", "cpu", "fp32")]:
-        corpus, out = Targets(bench.targets).corpus.artefact.path, bench.scratch / name
-        ttn_fast.build_index(model, corpus, out, layer="fc7", device=device, precision=precision)
+        ttn_fast.build_index(model, files, out := bench.scratch / name, layer="fc7", device=device, precision=precision)
         rows.append(np.concatenate([np.load(shard) for shard in sorted(out.glob("images-fc7-*.npy"))]))
     spread = np.linalg.norm(rows[1] - rows[1].mean(0))
     return at_most(0.1, {"fc7": float(np.linalg.norm(rows[0] - rows[1]) / spread)})

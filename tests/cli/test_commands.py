@@ -58,7 +58,7 @@ def test_the_demo_says_that_it_is_synthetic_and_finds_its_subjects(ttn, tmp_path
 
 def test_doctor_reports_a_broken_part_and_checks_the_rest(ttn, monkeypatch):
     assert ttn("doctor", "--json").json["ok"]
-    monkeypatch.setitem(sys.modules, "gensim.models", None)
+    monkeypatch.setitem(sys.modules, "ttn_fast.topics.fit", None)
     finished = ttn("doctor")
     assert (finished.status, finished.out.count("FAILED"), finished.out.count(" ok ")) == (1, 1, 4)
 
@@ -68,7 +68,7 @@ def test_doctor_reports_a_broken_part_and_checks_the_rest(ttn, monkeypatch):
     [
         ("ingest gone.csv --out new", "gone.csv does not exist"),
         ("ingest {source} --out new --text-column body", "no text column named 'body'"),
-        ("ingest {source} --out new --format zip", "Choose from jsonl"),
+        ("ingest {source} --out new --format zip", "Choose from zim"),
         ("ingest {source} --out new --encoding klingon", "--encoding klingon is unknown"),
         ("ingest {source} --out new --threads 0", "threads must be 1 or more"),
         ("ingest {source} --out corpus --set ingest.min_words=5", "ingest.min_words was 1 and is now 5"),

@@ -49,7 +49,8 @@ def test_table1_and_the_sweep_share_a_model_and_repeat_nothing(script, tmp_path,
 
     monkeypatch.setattr(voc_set, "_OFFICIAL_CLASSES", 3)
     monkeypatch.setattr(voc_set, "_OFFICIAL_SIZES", dict.fromkeys(["train", "val", "test"], 12))
-    (voc / "README").touch()  # other data, so it is scored again
+    (voc / "README").touch()  # other data, so a new process scores it again
+    importlib.import_module("study")._fingerprint.cache_clear()
     assert "the paper's, lda-40 47.4 48.1 48.5" in " ".join(script("table1", voc).split())
 
 

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from tiny import TINY, TINY_FLAGS, read_jsonl
+from runs import assert_same_run
+from tiny import TINY, TINY_FLAGS
 
 import ttn_fast
 from ttn_fast.extras import is_installed
@@ -80,12 +81,12 @@ def test_a_damaged_shard_is_named(work, tmp_path, nvjpeg_on_the_cpu, loader):
 
 
 @NEEDS_DALI
-def test_dali_trains_on_wikipedia(ttn, wikipedia, tmp_path):
-    flags = "--set=feed.loader=dali", "--set=train.steps=150", "--set=train.log_every=25", "--device=cpu"
-    finished = ttn("train", wikipedia / "targets", "--out", tmp_path, *TINY_FLAGS, *flags)
-    assert (finished.status, "Loader: dali (as asked)" in finished.err) == (0, True)
-    first, *_, last = read_jsonl(tmp_path / "metrics.jsonl")
-    assert last["loss"] < first["loss"] - 0.05
+def test_dali_trains_on_wikipedia_to_the_cpu_loaders_weights(ttn, wikipedia, tmp_path):
+    for loader in ("dali", "cpu"):
+        flags = f"--set=feed.loader={loader}", "--set=train.steps=30", "--device=cpu"
+        finished = ttn("train", wikipedia / "targets", "--out", tmp_path / loader, *TINY_FLAGS, *flags)
+        assert (finished.status, f"Loader: {loader} (as asked)" in finished.err) == (0, True)
+    assert_same_run(tmp_path / "dali", tmp_path / "cpu")
 
 
 @pytest.mark.parametrize(

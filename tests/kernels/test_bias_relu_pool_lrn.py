@@ -36,13 +36,17 @@ def forward_and_backward(operator, x, bias, pool, lrn):
     ],
 )
 def test_error_rule(shape, pool, lrn, dtype):
-    x, bias = (60 * torch.randn(shape)).to(dtype), 20 * torch.randn(shape[1]) - 30
-    x[0, 1, 2, 3] = 3e4
-    ours = forward_and_backward(bias_relu_pool_lrn, x, bias, pool, lrn)
-    pytorch = forward_and_backward(reference, x, bias, pool, lrn)
-    exact = forward_and_backward(textbook, x.double(), bias.double(), pool, lrn)
-    for results in zip(ours, pytorch, exact, strict=True):
-        assert_error_rule(*results)
+    def results():
+        x, bias = (60 * torch.randn(shape)).to(dtype), 20 * torch.randn(shape[1]) - 30
+        x[0, 1, 2, 3] = 3e4
+        ours = forward_and_backward(bias_relu_pool_lrn, x, bias, pool, lrn)
+        pytorch = forward_and_backward(reference, x, bias, pool, lrn)
+        exact = forward_and_backward(textbook, x.double(), bias.double(), pool, lrn)
+        return zip(ours, pytorch, exact, strict=True)
+
+    # Several inputs, because PyTorch's largest error over the gradients of a few biases is mostly luck.
+    for of_each_input in zip(*(results() for _ in range(min(96 // shape[1], 12))), strict=True):
+        assert_error_rule(*map(torch.stack, zip(*of_each_input, strict=True)))
 
 
 @given(*[st.integers(1, limit) for limit in (40, 12, 12, 4, 4)], st.integers(0, 2), st.booleans())

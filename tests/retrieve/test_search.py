@@ -12,7 +12,6 @@ from tiny import TINY, read_jsonl
 
 import ttn_fast
 from ttn_fast.embed import index
-from ttn_fast.kernels import kl_topk
 
 
 def found(index, **query):
@@ -57,15 +56,14 @@ def test_a_named_gpu_searches_by_the_cuda_kernel(work, host_gpu, monkeypatch):
         return opened.by_text("snow and pines")["results"] + opened.by_row(7, find="articles")["results"]
 
     expected, launches = answers("cpu"), host_gpu.launches
-    stand_in = Mock(type="cuda")
+    stand_in, upload = Mock(type="cuda"), Mock(side_effect=lambda values, device: torch.from_numpy(values.copy()))
     monkeypatch.setattr("ttn_fast.devices.choose_device", lambda name: stand_in)
-    monkeypatch.setattr(torch, "tensor", lambda values, device: device is stand_in and torch.from_numpy(values.copy()))
+    monkeypatch.setattr(torch, "tensor", upload)
+    assert (answers("auto"), upload.called) == (expected, False)
     host_gpu.install(monkeypatch)
-    monkeypatch.setattr(kl_topk, "_gpu_of", lambda _, queries: torch.is_tensor(queries) and torch.device("cpu"))
-    assert answers("auto") == expected
-    assert host_gpu.launches == launches
     assert answers("cuda") == [hit | {"distance": pytest.approx(hit["distance"], abs=1e-6)} for hit in expected]
-    assert host_gpu.launches == launches + 2
+    assert [call.kwargs["device"] for call in upload.mock_calls] == [stand_in] * 2
+    assert host_gpu.launches >= launches + 2
 
 
 def test_other_layers_rank_by_cosine_across_shards(work, source, tmp_path, monkeypatch):

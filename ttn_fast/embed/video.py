@@ -20,6 +20,8 @@ SUFFIXES |= {".webm", ".wmv"}
 MAX_FRAMES = 1_000_000  # one wrong time stamp can make a short video last for years
 
 _CONTAINERS = "mov,matroska,avi,mpeg,mpegvideo,mpegts,flv,asf,ogg"  # no playlists, which lead to other files
+# A seek in these lands between key frames, and decoding starts at the next one.
+_WITHOUT_INDEX, _SECONDS_TO_A_KEY_FRAME = {".m2ts", ".mpeg", ".mpg", ".mts"}, 12
 _BMP_BYTES = 54 + SIDE * SIDE * 3
 _SECONDS_FOR_A_FRAME = 30
 
@@ -61,7 +63,9 @@ def frames(video: Path, fps: float) -> Iterator[tuple[float, bytes]]:
 
 
 def frame_at(video: Path, time: float) -> Image.Image:
-    stream = _sampled(video, 1, ss=f"{time:.6f}", noaccurate_seek=None).filter("scale", "iw*sar", "ih")
+    seek = max(time - _SECONDS_TO_A_KEY_FRAME * (video.suffix.lower() in _WITHOUT_INDEX), 0)
+    options = {"ss": f"{seek:.6f}", "noaccurate_seek": None} if seek else {}
+    stream = _sampled(video, 1000, **options).trim(start=f"{time - seek:.6f}").filter("scale", "iw*sar", "ih")
     try:
         done = subprocess.run(
             _command(stream, vframes=1), stdin=subprocess.DEVNULL, capture_output=True, timeout=_SECONDS_FOR_A_FRAME

@@ -66,7 +66,7 @@ def test_scaled_and_flipped_regions_lead_to_their_objects_pixels(task):
         rgb = (images.permute(0, 2, 3, 1) + torch.tensor(MEAN_BGR)).flip(3)
         for region, label, offset in zip(regions[labels > 0], labels[labels > 0], offsets[labels > 0], strict=True):
             is_coloured = (rgb[int(region[0])] - torch.tensor(list(COLOURS.values())[label - 1])).norm(dim=2) < 70
-            (top, left), (bottom, right) = is_coloured.nonzero().aminmax(dim=0)
+            (top, left), (bottom, right) = torch.stack(is_coloured.nonzero().aminmax(dim=0)).tolist()
             assert moved(region[1:], offset).tolist() == pytest.approx([left, top, right + 1, bottom + 1], abs=2)
     assert flips == {0, 1}
 
@@ -93,12 +93,12 @@ def test_the_grid_and_the_stride_are_the_models(backbone, crop_size, grid, strid
     assert (network.pool5_side, network.conv5_stride) == (grid, stride)
     assert dict(network.stages(torch.zeros(1, 3, crop_size, crop_size)))["pool5"].shape[2:] == (grid, grid)
     for weight in network.parameters():
-        weight.data.fill_(0.01)
+        weight.data.fill_(0.1)
     for place in range(12, 15):  # a lone bright pixel lights the cells around its own, evenly
         image = torch.zeros(1, 3, 420, 420)
         dark = network.aligned_conv5(image)
         image[..., place * stride, place * stride] = 1e4
-        lit = (network.aligned_conv5(image) - dark)[0, 0].gt(1e-6).nonzero().float()
+        lit = (network.aligned_conv5(image) - dark)[0, 0].gt(0).nonzero().float()
         assert lit.mean(0).tolist() == [place, place]
 
 

@@ -26,7 +26,7 @@ class Decoder:
     device: torch.device
 
     def decode(self, batches: Iterable[Sequence[bytes]]) -> Generator[Tensor, None, None]:
-        arrays = ([np.frombuffer(jpeg, np.uint8) for jpeg in jpegs] for jpegs in batches)
+        arrays = (list(map(_whole, jpegs)) for jpegs in batches)
         if (first := next(arrays, None)) is None:
             return
         pipeline = self._pipeline(itertools.chain([first], arrays), len(first))
@@ -62,3 +62,10 @@ class Decoder:
                 raise
             raise Unusable("unreadable_image", str(error).strip().splitlines()[-1]) from None
         return feed_ndarray(decoded, torch.empty(decoded.shape(), dtype=torch.uint8, device=self.device), stream)
+
+
+def _whole(jpeg: bytes) -> np.ndarray:
+    """DALI can crash, rather than raise, on bytes that are no image. Parsing each header here would slow the feed."""
+    if not (jpeg.startswith(b"\xff\xd8\xff") and jpeg.endswith(b"\xff\xd9")):
+        raise Unusable("unreadable_image", "a picture lacks the first or the last bytes of a JPEG")
+    return np.frombuffer(jpeg, np.uint8)
