@@ -15,6 +15,9 @@ import ttn_fast
 from ttn_fast.cli import main
 from ttn_fast.synthetic import draw_corpus
 
+# Tests run side by side, and a thread that spins while it waits takes a core from the other.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 hypothesis.settings.load_profile("seeded")
 

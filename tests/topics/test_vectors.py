@@ -18,7 +18,7 @@ from ttn_fast.topics.text_model import TextModel
 from ttn_fast.topics.tokens import Tokens
 from ttn_fast.topics.vector_space import SubwordSpace, unit
 
-DIMENSIONS = {"word2vec": 6, "doc2vec": 17, "fasttext": 40, "glove": 100}
+DIMENSIONS = {"word2vec": 100, "doc2vec": 17, "fasttext": 40, "glove": 6}
 
 
 @pytest.fixture(scope="module")
@@ -32,8 +32,8 @@ def runs(source, tmp_path_factory):
     """A finished `ttn run` for each method."""
     out = tmp_path_factory.mktemp("methods")
     for method, count in DIMENSIONS.items():
-        settings = TINY | {"topics.method": method, "topics.count": count, "topics.passes": 25, "train.steps": 150}
-        ttn_fast.run(source, out / method, settings=settings, device="cpu")
+        topics = {"topics.method": method, "topics.count": count, "topics.passes": 100 if method == "glove" else 25}
+        ttn_fast.run(source, out / method, settings=TINY | topics | {"train.steps": 150}, device="cpu")
     return out
 
 
