@@ -44,7 +44,8 @@ def ratios(results: Mapping[str, Mapping[str, Any]], unit: str) -> dict[str, flo
 
 def in_new_process(job: Callable[[], T]) -> tuple[T, float]:
     """Its result, and its peak memory in gigabytes."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+    (context := multiprocessing.get_context("forkserver")).set_forkserver_preload(["torch"])
+    with ProcessPoolExecutor(1, context) as process:
         return process.submit(_with_peak_memory, job).result()
 
 

@@ -10,6 +10,7 @@ import pytest
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="other processors run their own path in every test")
 def test_the_kernels_pass_when_compiled_without_avx512():
     environment = os.environ | {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma"}
-    command = [sys.executable, "-m", "pytest", "-qxn0", Path(__file__).parent / "kernels", "-k", "numba and not fp16"]
+    kernels = Path(__file__).parent / "kernels"
+    command = [sys.executable, "-m", "pytest", "-qx", "-n0", kernels, "-k", "numba and not fp16"]
     finished = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert finished.returncode == 0, finished.stdout
