@@ -81,7 +81,8 @@ def outcome(part: Callable[[Bench], Any], bench: Bench, seconds: float) -> dict[
 
 
 def _attempt(part: Callable[[Bench], Any], bench: Bench, answer: Connection) -> None:
-    torch.backends.cudnn.allow_tf32 = False  # so that fp32 runs can be compared
+    if part not in (training_speed, search_speed):  # so that fp32 runs can be compared, torchrun's too
+        os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
     try:
         answer.send({"status": "passed", "measured": part(bench)})
     except Skipped as why:

@@ -30,6 +30,7 @@ def saved(kind, folder):
     model = {
         "dinov2": lambda: hf.Dinov2Model(hf.Dinov2Config(**vision)),
         "vit-classifier": lambda: hf.ViTForImageClassification(hf.ViTConfig(**vision)),
+        "mae": lambda: hf.ViTMAEModel(hf.ViTMAEConfig(**vision)),
         "resnet": lambda: hf.ResNetModel(hf.ResNetConfig(embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1])),
         "clip": lambda: hf.CLIPModel(hf.CLIPConfig(text_config=tower, vision_config=vision)),
         "bert": lambda: hf.BertModel(hf.BertConfig(vocab_size=10, **tower)),

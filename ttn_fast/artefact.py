@@ -74,6 +74,11 @@ class Artefact:
                 return file
         return None
 
+    def require_unchanged(self) -> None:
+        """Before a file is read late, as it may now be another run's."""
+        if Artefact.open(self.path, self.kind).fingerprint != self.fingerprint:
+            raise InputError(f"{self.path} has been replaced since it was opened. Open it again.")
+
     def input(self, kind: Kind) -> "Artefact":
         """The artefact that this one was made from, refused if it has changed since."""
         if not (link := self.inputs.get(kind)):

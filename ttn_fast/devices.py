@@ -74,6 +74,11 @@ def install_command() -> str:
     return f'`pip install ".[cuda{12 if (torch.version.cuda or "").startswith("12") else 13}]"` in the ttn-fast clone'
 
 
+def is_gpu_fault(error: Exception) -> bool:
+    """Decoders raise one type for a bad picture and for a GPU that is full or broken."""
+    return bool(re.search(r"CUDA|allocate|ALLOCATOR|Failed to (create|initiali)", str(error)))
+
+
 @contextmanager
 def naming_what_to_lower(settings: str) -> Iterator[None]:
     """For work that may run out of GPU memory. Only torch's error has a class for that, not DALI's or CuPy's."""
@@ -85,10 +90,11 @@ def naming_what_to_lower(settings: str) -> Iterator[None]:
         raise InputError(f"The GPU ran out of memory. {settings}, or stop what else uses the GPU.") from None
 
 
-def tune_process(device: torch.device) -> None:
-    """Process-wide settings that suit many batches of one shape."""
+def tune_process(device: torch.device, shapes_vary: bool = False) -> None:
+    """Process-wide settings that suit many batches."""
     if device.type == "cuda":
-        torch.backends.cudnn.benchmark = True
+        torch.cuda.set_device(device)
+        torch.backends.cudnn.benchmark = not shapes_vary  # it tries every algorithm for each new shape
     # By default glibc unmaps large buffers, and every step pays for their page faults again.
     if platform.libc_ver()[0] == "glibc":
         m_trim_threshold, m_mmap_max = -1, -4

@@ -1,5 +1,6 @@
 """Atomic writes, and walking a user's folder."""
 
+import hashlib
 import json
 import os
 import sqlite3
@@ -101,3 +102,8 @@ def stamp(path: Path) -> tuple[int, int] | None:
 def storable(text: str) -> str:
     """`text` with any lone surrogate (a file name in another encoding, half an emoji in JSON) spelled out."""
     return text.encode("utf-8", "backslashreplace").decode("utf-8")
+
+
+def content_hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,6 +1,5 @@
 """Writing an artefact: the rules of `--out`, which every command shares."""
 
-import hashlib
 import os
 import shutil
 from collections.abc import Iterator, Sequence
@@ -11,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from ttn_fast.artefact import FORMAT, MADE_BY, MANIFEST, Artefact, Kind, digest
 from ttn_fast.errors import InputError
-from ttn_fast.files import MARKER, PathLike, sync, write_json
+from ttn_fast.files import MARKER, PathLike, content_hash, sync, write_json
 from ttn_fast.progress import say
 from ttn_fast.threads import map_ahead
 
@@ -202,5 +201,4 @@ def _fingerprint(plan: Plan, files: Sequence[Path]) -> str:
 
 def _sync_and_hash(path: Path) -> tuple[str, str]:
     sync(path)
-    with path.open("rb") as file:
-        return path.name, hashlib.file_digest(file, "sha256").hexdigest()
+    return path.name, content_hash(path)

@@ -6,15 +6,18 @@ from typing import Any
 
 import click
 from figure7 import figure7
-from study import Study, check_voc, script
+from study import Study, check_voc, conditions, is_pretrained, script
 from table1 import table1
 
 from ttn_fast.config import parse_assignment
+from ttn_fast.evaluate.datasets.layout import find_root
 from ttn_fast.evaluate.datasets.stl10 import Stl10
 from ttn_fast.evaluate.datasets.sun397 import Sun397
+from ttn_fast.evaluate.datasets.voc import Voc
 from ttn_fast.evaluate.datasets.wikipedia import Wikipedia
 from ttn_fast.evaluate.result import table
 from ttn_fast.progress import say
+from ttn_fast.recipes import SIX_LAYER
 
 TABLES = {  # name → the option that gives its data, and its task; the quickest first
     "table8": ("wikipedia", "wikipedia"),
@@ -25,8 +28,13 @@ TABLES = {  # name → the option that gives its data, and its task; the quickes
     "table6-finetuned": ("stl10", "stl10-finetune"),
     "table7": ("voc", "voc-detect"),
 }
-_OF_THE_LARGE_NETWORK = {"model.backbone", "model.image_size", "model.crop_size"}
-_READERS = {"voc": check_voc, "sun397": Sun397, "stl10": Stl10, "wikipedia": Wikipedia}
+_SIX_LAYERS = {f"model.{key}": getattr(SIX_LAYER.model, key) for key in ("backbone", "image_size", "crop_size")}
+_READERS = {
+    "voc": check_voc,
+    "sun397": lambda folder: list(map(Sun397(folder).partition, (1, 2, 3))),
+    "stl10": Stl10,
+    "wikipedia": Wikipedia,
+}
 
 
 def all_tables(
@@ -37,6 +45,14 @@ def all_tables(
         raise click.UsageError(f"Give at least one of {', '.join(f'--{name}' for name in data)}.")
     for name, folder in sets.items():
         _READERS[name](folder)  # a wrong layout fails now, not after days
+    if "voc" in sets and not {"table5", "table7"} <= set(skip):
+        Voc(sets["voc"]).split("trainval")
+    if "voc" in sets and "table7" not in skip:
+        find_root(Voc(sets["voc"]).root, "VOC 2007 for detection", ["Annotations/"])
+        from ttn_fast.evaluate.detection.proposals import find_mat_files  # refused without the `detect` extra
+
+        if proposals:
+            find_mat_files(proposals)
     changed = dict(map(parse_assignment, tuning))
     tuned = {"settings": {name: value for name, value in changed.items() if not name.startswith("detect.")}}
     options: dict[str, dict[str, Any]] = {
@@ -44,14 +60,19 @@ def all_tables(
         "stl10-finetune": tuned | {"seed": study.seed},
         "voc-detect": {"settings": changed, "proposals": proposals, "seed": study.seed},
     }
-    for_stl10 = {name: value for name, value in study.settings.items() if name not in _OF_THE_LARGE_NETWORK}
-    six_layers = replace(study, out=study.out / "six-layer", recipe="six-layer", settings=for_stl10)
+    six_layers = replace(study, out=study.out / "six-layer", settings=study.settings | _SIX_LAYERS)
 
     done = []
     for name, (needs, task) in TABLES.items():
         if needs in sets and name not in skip:
             model = (six_layers if needs == "stl10" else study).model()
-            result = study.evaluate(task, model, sets[needs], untrained=True, **options.get(task, {}))
+            if task == "voc-detect" and is_pretrained(model):
+                continue
+            untrained = not is_pretrained(model)
+            result = study.evaluate(task, model, sets[needs], untrained=untrained, **options.get(task, {}))
+            trained = conditions(model, result)
+            shortened = "; ".join(filter(None, [trained["shortened"], result["shortened"]])) or None
+            result |= {"training": trained["training"], "shortened": shortened}
             study.save(name, result, table(result))
             done.append(name)
     for comparison in (table1, figure7):
@@ -59,7 +80,7 @@ def all_tables(
             comparison(study, sets["voc"])
             done.append(comparison.__name__)
     if left := [name for name in (*TABLES, "table1", "figure7") if name not in done]:
-        say(f"Not run, as skipped or without data: {', '.join(left)}.")
+        say(f"Not run, as skipped, not for this backbone or without data: {', '.join(left)}.")
 
 
 main = script(

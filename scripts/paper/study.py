@@ -66,6 +66,11 @@ def check_voc(data: Path) -> None:
         Voc(data).split(split)
 
 
+def is_pretrained(model: Path) -> bool:
+    """Such a backbone has no untrained form, and no conv5 for the detector."""
+    return bool(Artefact.open(model, "model").provenance)
+
+
 def conditions(model: Path, result: dict[str, Any]) -> dict[str, Any]:
     """How one model of a comparison was trained and judged, which the others share."""
     trained = Artefact.open(model, "model")

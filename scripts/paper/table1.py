@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import click
-from study import TOPICS, Study, check_voc, chosen, conditions, only, script
+from study import TOPICS, Study, check_voc, chosen, conditions, is_pretrained, only, script
 
 from ttn_fast.evaluate.result import footnotes, grid
 
@@ -27,7 +27,8 @@ def table1(study: Study, voc: Path, only: Sequence[str] = ()) -> None:
     embeddings, results = chosen(only, PAPER), {}
     for name, (method, count) in embeddings.items():
         model = study.model(method, count)
-        results[name] = model, study.evaluate("voc-svm", model, voc, layers=LAYERS, untrained=method == "lda")
+        untrained = method == "lda" and not is_pretrained(model)
+        results[name] = model, study.evaluate("voc-svm", model, voc, layers=LAYERS, untrained=untrained)
     if only:
         return
     model, of_lda = results[f"lda-{TOPICS}"]
@@ -35,7 +36,7 @@ def table1(study: Study, voc: Path, only: Sequence[str] = ()) -> None:
     paper = {name: dict(zip(LAYERS, PAPER[each], strict=True)) for name, each in embeddings.items()}
     record = {"task": "table1", "map": scores, "untrained": of_lda["untrained"]} | conditions(model, of_lda)
     record["paper"] = paper if record["official_data"] else {}
-    rows = [*scores.items(), ("untrained", record["untrained"])]
+    rows = [*scores.items(), *([("untrained", record["untrained"])] if record["untrained"] else [])]
     rows += [(f"the paper's, {name}", row) for name, row in record["paper"].items()]
     study.save("table1", record, [*grid("VOC test, mAP %", LAYERS, rows), *footnotes(record)])
 

@@ -189,3 +189,36 @@ def test_an_interrupted_update_leaves_the_index_in_use(embed, photos, tmp_path, 
     with pytest.raises(KeyboardInterrupt):
         embed(photos)
     assert ttn_fast.search(tmp_path / "index", text="boat") == before
+
+
+def test_a_list_of_files_on_an_unplugged_drive_keeps_its_rows(embed, photos, tmp_path):
+    (listing := tmp_path / "list.txt").write_text("photos/00.jpg\nphotos/01.jpg\n")
+    embed([listing, other := picture(tmp_path / "other.jpg")])
+    photos.rename(tmp_path / "away")
+    with pytest.raises(ttn_fast.InputError, match=r"would lose the rows of .*list\.txt"):
+        embed([listing, other])
+
+
+def test_overwrite_tries_again_what_was_skipped(embed, photos, decoded):
+    whole, before = (photos / "00.jpg").read_bytes(), (photos / "00.jpg").stat()
+
+    def replace_unseen(content):
+        (photos / "00.jpg").write_bytes(content)
+        os.utime(photos / "00.jpg", ns=(before.st_atime_ns, before.st_mtime_ns))
+
+    replace_unseen(bytes(len(whole)))
+    assert embed(photos)["rows"] == 19
+    replace_unseen(whole)
+    decoded.clear()
+    assert (embed(photos)["rows"], embed(photos, overwrite=True)["rows"]) == (19, 20)
+    assert sorted(decoded) == ["00.jpg", "05-empty.jpg"]
+
+
+def test_a_model_that_is_replaced_while_open_is_not_mixed_with_the_new_one(work, photos, tmp_path):
+    ttn_fast.train_model(work / "targets", tmp_path / "model", settings=TINY, device="cpu")
+    ttn_fast.build_index(tmp_path / "model", photos, tmp_path / "index")
+    model, searcher = ttn_fast.load(tmp_path / "model"), ttn_fast.Searcher(tmp_path / "index")
+    ttn_fast.train_model(work / "targets", tmp_path / "model", settings=TINY, device="cpu", seed=1, overwrite=True)
+    for use in (model.embed_images, model.embed_texts, searcher.by_picture, searcher.by_text):
+        with pytest.raises(ttn_fast.InputError, match="has been replaced"):
+            use(str(photos / "00.jpg"))

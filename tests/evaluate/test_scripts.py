@@ -65,3 +65,14 @@ def test_all_tables_runs_what_has_data_and_names_the_rest(script, tmp_path):
     assert "without data: tables2and3, table5, " in script("all_tables", *sets)
     assert sorted(path.name for path in (tmp_path / "out").glob("*.json")) == ["table4.json", "table8.json"]
     assert "untrained" in (tmp_path / "out/table8.txt").read_text()
+
+
+def test_all_tables_fine_tunes_and_pre_trains_six_layers_with_the_given_recipe(script, tmp_path):
+    sets = "--voc", layouts.voc(tmp_path / "voc"), "--stl10", layouts.stl10(tmp_path / "stl")
+    assert "lacks Annotations/" in script("all_tables", *sets, status=2)
+    skipped = [f"--skip={name}" for name in ("tables2and3", "table6-finetuned", "table7", "table1", "figure7")]
+    script("all_tables", *sets, *skipped, "--recipe=small", "--set-tuning=train.steps=2")
+    tuned, stl = (json.loads((tmp_path / f"out/{name}.json").read_text()) for name in ("table5", "table6-svm"))
+    assert tuned["shortened"].startswith("4 steps of 16") and tuned["shortened"].endswith("120,000 steps")
+    six = json.loads((tmp_path / "out/six-layer/lda-40/model/manifest.json").read_text())
+    assert (six["settings"]["model.backbone"], stl["training"]["recipe"]) == ("caffenet-6", "small")

@@ -1,4 +1,5 @@
 import io
+import shutil
 
 import cv2
 import numpy as np
@@ -77,6 +78,13 @@ def test_another_file_needs_overwrite(ttn, tmp_path, file):
     assert ttn(*command).status == 2
     assert contents(tmp_path / "model") == before
     assert ttn(*command, "--overwrite", "--json").json["outputs"] == 7
+
+
+def test_a_training_run_is_not_imported_over(ttn, tmp_path, file, work):
+    before = contents(shutil.copytree(work / "model", tmp_path / "model"))
+    refused = ttn("import", file, "--out", tmp_path / "model", "--overwrite")
+    assert (refused.status, "holds a training run" in refused.err) == (2, True)
+    assert contents(tmp_path / "model") == before
 
 
 def changed(name, options=None, blobs=None):

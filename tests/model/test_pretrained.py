@@ -79,6 +79,7 @@ def test_the_head_learns_and_every_result_names_the_backbone(ttn, pretrained, so
         ("search", pretrained / "index", "--text", word),
         ("annotate", pretrained / "model", photo),
         ("eval", "pairs", pretrained / "model", pretrained / "corpus"),
+        ("embed", pretrained / "model", pretrained / "corpus", "--out", pretrained / "index"),
     ]:
         assert ttn(*command, "--json").json["pretrained"] == name
         assert f"pretrained backbone {name}" in ttn(*command).out
@@ -142,7 +143,9 @@ def test_other_weights_in_the_same_folder_get_features_of_their_own(work, tmp_pa
     (before,) = [file.read_bytes() for file in (tmp_path / "model/features").iterdir()]
     save_file({name: 2 * t for name, t in load_file(folder / "model.safetensors").items()}, tmp_path / "doubled")
     (tmp_path / "doubled").replace(folder / "model.safetensors")
-    train(work, tmp_path / "model", folder, overwrite=True, train__steps=5)
+    with pytest.raises(ttn_fast.InputError, match="its backbone changed"):
+        train(work, tmp_path / "model", folder)
+    train(work, tmp_path / "model", folder, overwrite=True)
     (after,) = [file.read_bytes() for file in (tmp_path / "model/features").iterdir()]
     assert after != before
 
@@ -209,3 +212,10 @@ def test_run_refuses_a_slip_or_a_missing_extra_before_it_ingests(ttn, source, tm
     refused = ttn("run", source, "--out", tmp_path / "out", "--recipe=pretrained")
     assert (refused.status, 'pip install ".[pretrained]"' in refused.err) == (2, True)
     assert not (tmp_path / "out").exists()
+
+
+def test_a_masked_autoencoder_sees_the_whole_picture(work, tmp_path):
+    saved("mae", tmp_path / "mae")
+    train(work, tmp_path / "model", tmp_path / "mae")
+    model = ttn_fast.load(tmp_path / "model", device="cpu", precision="fp32")
+    np.testing.assert_allclose(*model.embed_images([picture(tmp_path / "a.png")] * 2, "pool5"), atol=1e-4)

@@ -19,6 +19,7 @@ from ttn_fast.model.start import new_network
 from ttn_fast.recipes import PAPER, SMALL
 from ttn_fast.train import graph, learner
 from ttn_fast.train.learner import Learner
+from ttn_fast.train.waits import Waits
 
 SIZES = TINY | {"model.channels": [8, 8, 8, 8, 8], "model.hidden": 16, "train.batch_size": 3}
 
@@ -36,6 +37,9 @@ class Tape(TorchDispatchMode):
         if not operator.is_view:
             self.calls.append((operator, args, kwargs or {}, result))
         return result
+
+    def reset(self):
+        self.calls.clear()
 
     @torch.no_grad()
     def replay(self):
@@ -71,6 +75,7 @@ def trained(make, recipe, dtype):
         images, targets = 50 * torch.randn(4, 3, 67, 67, generator=chance), torch.rand(4, 6, generator=chance)
         mixup = [torch.rand((), generator=chance)] if recipe.train.mixup else []
         losses.append(it.step(pack(images).to(dtype), targets, *mixup, rate=rate))
+    it.close()
     return it.state() | {"losses": torch.stack(losses)}
 
 
@@ -94,3 +99,18 @@ def test_the_whole_network_learns_alike_on_the_cuda_and_numba_kernels(host_gpu, 
     host_gpu.install(monkeypatch)
     torch.testing.assert_close(trained(Learner, PAPER.changed(SIZES), torch.float32), on_numba, atol=1e-6, rtol=1e-4)
     assert host_gpu.launches - launches > 4 * 30
+
+
+def test_on_a_gpu_the_wait_for_data_is_read_from_its_stream(monkeypatch):
+    milliseconds = iter([0, 250, 900, 1400])
+
+    def record(_event):
+        return Mock(at=(at := next(milliseconds)), elapsed_time=lambda later: later.at - at)
+
+    monkeypatch.setattr(torch.cuda, "Event", Mock())
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda _device: Mock(record_event=record))
+    waits = Waits(torch.device("cuda", 0))
+    for _ in range(2):
+        with waits.timed():
+            pass
+    assert (waits.take(), waits.take()) == (0.75, 0)

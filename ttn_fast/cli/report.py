@@ -28,6 +28,4 @@ def command(as_json: bool, **arguments: Any) -> None:
 def lines(result: dict[str, Any]) -> Iterator[str]:
     chosen_from = f", drawn from {result['sample']:,} of {result['images']:,} images" if result["images"] else ""
     yield f"{result['report']}: {result['bytes'] / 1e6:.1f} MB{chosen_from}."
-    if result["pretrained"]:
-        yield f"The model uses the pretrained backbone {result['pretrained']}."
     yield from (f"Not shown: {figure}. {why}" for figure, why in result["not_shown"].items())

@@ -63,7 +63,8 @@ def update_index(
             say(f"{catalogue.repeats:,} files are named more than once, and count once.")
         plan = Plan(options.settings, listed, {"model": model.path})
         earlier = reusable_index(output, plan)
-        if earlier and Plan.of(earlier) == plan and (finished := output.up_to_date(plan)):
+        retries = earlier and earlier.summary["skipped"] and overwrite and share.of == 1
+        if earlier and not retries and Plan.of(earlier) == plan and (finished := output.up_to_date(plan)):
             shop.clear(plan_of_a_picture(plan))  # a kill may have come between the manifest and the clearing up
             return finished.summary | {"other_files": inputs.other_files}
 
@@ -71,6 +72,8 @@ def update_index(
             with output.beside_others():
                 catalogue.add([earlier.path])
             check_what_leaves(catalogue, output)
+        if retries:
+            catalogue.retry_skipped()
         parts = shop.begin(plan_of_a_picture(plan))
         with output.beside_others():
             catalogue.add(done_parts(parts))
@@ -89,7 +92,7 @@ def update_index(
                 f"No usable image in {', '.join(map(str, paths))}: {_why_none(staging, summary)}. "
                 "Give pictures, videos, tars, folders, a .txt list of files or a corpus."
             )
-        summary |= {"layer": options.layers[0], "dimensions": summary["layers"][options.layers[0]]}
+        summary |= {"layer": options.layers[0], "dimensions": summary["layers"][options.layers[0]]} | model.provenance
         summary["articles"] = _articles(model, inputs, earlier, staging)
         remove_stray_shards(output)
         output.publish(plan, summary, sorted(staging.iterdir()))

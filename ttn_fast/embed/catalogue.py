@@ -17,7 +17,7 @@ from ttn_fast.tables import read_rows
 
 _SCHEMA = """
     PRAGMA cache_size = -4000;
-    CREATE TABLE wanted (key TEXT UNIQUE, origin TEXT, unit TEXT);
+    CREATE TABLE wanted (key TEXT UNIQUE, origin TEXT, unit TEXT, is_there);
     CREATE TABLE done (key TEXT PRIMARY KEY, folder, start, rows, name, skipped, path, origin) WITHOUT ROWID;
 """
 
@@ -40,8 +40,8 @@ class Catalogue:
         """Returns a fingerprint of them all. A unit that comes twice counts once."""
         digest = hashlib.sha256()
         for unit in listed:
-            values = unit.key, storable(unit.origin), json.dumps(unit)
-            if self._database.execute("INSERT OR IGNORE INTO wanted VALUES (?, ?, ?)", values).rowcount:
+            values = unit.key, storable(unit.origin), json.dumps(unit), bool(unit.stamp)
+            if self._database.execute("INSERT OR IGNORE INTO wanted VALUES (?, ?, ?, ?)", values).rowcount:
                 digest.update(values[2].encode())
             else:
                 self.repeats += unit.size
@@ -57,6 +57,10 @@ class Catalogue:
                 self._database.execute("INSERT OR IGNORE INTO done VALUES (?, ?, ?, ?, ?, ?, ?, ?)", values)
                 start += done.rows
             self.folders.append(folder)
+
+    def retry_skipped(self) -> None:
+        """A file can become readable with no change of size or time, as by its permissions."""
+        self._database.execute("DELETE FROM done WHERE skipped != ''")
 
     def __iter__(self) -> Iterator[tuple[Unit, Done | None]]:
         """The wanted units, in order."""
@@ -80,7 +84,7 @@ class Catalogue:
     def unwanted(self) -> Iterator[tuple[str, str, int, bool]]:
         """Each done unit that is not wanted: its path, origin and rows, and whether that origin still gives others."""
         return self._database.execute(
-            "SELECT path, origin, rows, origin IN (SELECT DISTINCT origin FROM wanted) FROM done "
+            "SELECT path, origin, rows, origin IN (SELECT DISTINCT origin FROM wanted WHERE is_there) FROM done "
             "WHERE key NOT IN (SELECT key FROM wanted)"
         )
 

@@ -76,4 +76,5 @@ class Model:
 
     @cached_property
     def _text_model(self) -> TextModel:
+        self._artefact.require_unchanged()
         return TextModel.load(self._artefact.path)

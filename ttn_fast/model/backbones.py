@@ -13,9 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ttn_fast.artefact import digest
 from ttn_fast.config import suggestion
 from ttn_fast.errors import InputError
 from ttn_fast.extras import require
+from ttn_fast.files import content_hash
 from ttn_fast.model.plain import Backbone
 from ttn_fast.model.settings import CAFFENETS, ModelSettings
 from ttn_fast.progress import say
@@ -70,6 +72,14 @@ def find_backbone(name: str) -> Path:
     return folder
 
 
+def local_fingerprint(settings: ModelSettings) -> dict[str, str]:
+    """A folder's name, unlike a hub's, says nothing of what is in it."""
+    if not (settings.is_pretrained and (folder := Path(settings.backbone).expanduser()).is_dir()):
+        return {}
+    files = sorted([*folder.glob("*config.json"), *folder.glob("*.safetensors")])
+    return {"backbone": digest(list(map(content_hash, files)))}
+
+
 def _hub_name(timm_name: str) -> str:
     import timm
 
@@ -105,6 +115,8 @@ def _from_timm(config: dict[str, Any], _folder: Path, size: int) -> dict[str, An
 def _from_transformers(config: dict[str, Any], folder: Path, _size: int) -> dict[str, Any]:
     if "vision_config" in config:  # CLIP and its like have a text tower too
         config = {"model_type": f"{config['model_type']}_vision_model"} | config["vision_config"]
+    if "mask_ratio" in config:  # an MAE would hide a random three quarters of each picture
+        config = config | {"mask_ratio": 0}
     if not (has_own := (folder / _PREPROCESSOR).is_file()):
         say(f"{folder} has no {_PREPROCESSOR}, so pixels are normalised as for ImageNet.")
     steps = _read(folder / _PREPROCESSOR) if has_own else _IMAGENET

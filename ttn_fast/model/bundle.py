@@ -16,6 +16,7 @@ from ttn_fast.model.settings import ModelSettings
 from ttn_fast.topics.text_model import measure
 
 WEIGHTS = "model.safetensors"
+RUN = "run.json"  # only in a folder that `ttn train` has begun
 _BACKBONE = "backbone.json"
 
 
@@ -34,6 +35,7 @@ def save_network(network: Network, weights: dict[str, Tensor], folder: Path) -> 
 
 
 def load_network(model: Artefact) -> Network:
+    model.require_unchanged()
     weights, settings = load_file(model.path / WEIGHTS), ModelSettings().changed(model.settings)
     rest = len(weights["fc8.bias"]), model.settings["seed"], measure(model.path)
     network: Network

@@ -1,16 +1,14 @@
 """`ttn import`: a CaffeNet's .caffemodel as a MODEL with no text side."""
 
-import hashlib
 import math
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ttn_fast.errors import InputError
-from ttn_fast.files import PathLike, existing
-from ttn_fast.model.bundle import WEIGHTS, save_tensors
+from ttn_fast.files import PathLike, content_hash, existing
+from ttn_fast.model.bundle import RUN, WEIGHTS, save_tensors
 from ttn_fast.model.caffemodel import Layer, read_layers
 from ttn_fast.model.caffenet import CaffeNet
 from ttn_fast.model.settings import ModelSettings
@@ -40,12 +38,14 @@ def import_model(file: PathLike, out: PathLike, *, overwrite: bool = False) -> d
     """Make a MODEL of a CaffeNet's .caffemodel. It embeds and searches images, and has no text side."""
     path = existing(file)
     with open_output(out, "model", overwrite, reads=[path]) as output:
+        if (output.path / RUN).exists():  # its checkpoints and log would pass for the imported model's
+            raise InputError(f"{out} holds a training run. Choose another --out, or delete that one.")
         layers = read_layers(path)
         try:
             settings, weights = _as_caffenet(layers)
         except InputError as why:
             raise InputError(f"{path} cannot be imported: {why} Only CaffeNet can be, at any widths.") from None
-        plan = Plan(settings.by_name() | {"seed": 0}, {"caffemodel": _fingerprint(path)})
+        plan = Plan(settings.by_name() | {"seed": 0}, {"caffemodel": content_hash(path)[:32]})
         if finished := output.up_to_date(plan):
             return finished.summary
         save_tensors(weights, output.staging / WEIGHTS)
@@ -97,8 +97,3 @@ def _check_steps(layers: list[Layer]) -> None:
                     raise InputError(f"{layer.name} has {option} {value:g}, where CaffeNet has {ours:g}.")
     if len(layers) != len(steps):
         raise InputError(f"it has {len(layers)} layers from conv1 to fc8, and CaffeNet has {len(steps)}.")
-
-
-def _fingerprint(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()[:32]

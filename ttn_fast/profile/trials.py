@@ -11,7 +11,7 @@ from typing import Any
 import psutil
 import torch
 
-from ttn_fast.feed.loaders import DecodingLoader
+from ttn_fast.feed.loaders import DecodingLoader, ResidentLoader
 from ttn_fast.train.graph import WARM_UP
 from ttn_fast.train.loop import Loop
 from ttn_fast.train.setup import Setup, Training
@@ -24,11 +24,14 @@ _WINDOWS = 5
 def set_up(training: Training) -> Setup:
     """A loader that prepares every picture beforehand gets only the first few, or this would take as long as that."""
     training = training.changed({"feed.held_out": 0})
-    if isinstance(training.loader()[0], DecodingLoader):
+    if isinstance(loader := training.loader()[0], DecodingLoader):
         return Setup(training)
     targets = copy.copy(training.targets)
     targets.corpus = targets.corpus.first(int(training.images[0][:_IMAGES_KEPT][-1]) + 1)
-    return Setup(replace(training, targets=targets))
+    setup = Setup(replace(training, targets=targets))
+    if isinstance(loader, ResidentLoader) and isinstance(small := setup.task.loader, ResidentLoader):
+        setup.task = replace(setup.task, loader=replace(small, home=loader.home))  # the few would always fit the GPU
+    return setup
 
 
 def seconds_per_call(work: Callable[[], object], device: torch.device, seconds: float, warm_up: int = 1) -> float:
@@ -42,6 +45,8 @@ def seconds_per_call(work: Callable[[], object], device: torch.device, seconds: 
     while calls < _FEWEST_CALLS or time.perf_counter() - started < seconds:
         work()
         calls += 1
+        if calls.bit_count() == 1:  # or the host could queue far more than `seconds` of work
+            finished()
     return (finished() - started) / calls
 
 

@@ -11,7 +11,7 @@ from PIL import Image
 
 from ttn_fast.corpus.pictures import SIDE
 from ttn_fast.corpus.store import IMAGE_COLUMNS
-from ttn_fast.embed.encoder import Encoder
+from ttn_fast.embed.encoder import BATCH_SIZE, Encoder
 from ttn_fast.embed.inputs import Entry
 from ttn_fast.embed.model import refuse_unusable
 from ttn_fast.embed.originals import row_picture
@@ -104,7 +104,9 @@ def _from_index(index: Searcher, rows: list[dict[str, Any]]) -> list[bytes]:
 
 def _features(encoder: Encoder, pictures: list[Picture]) -> dict[str, np.ndarray]:
     entries = [Entry(picture.row, partial(bytes, picture.jpeg)) for picture in pictures]
-    return {
-        layer: np.concatenate([vectors for _, vectors in encoder.encode(entries, layer, refuse_unusable)])
-        for layer in LAYERS
-    }
+    batches = []
+    with Progress("embed", len(entries)) as progress:
+        for batch, vectors in encoder.encode_layers(entries, LAYERS, refuse_unusable, BATCH_SIZE):
+            batches.append(vectors)
+            progress.advance(len(batch))
+    return {layer: np.concatenate([vectors[layer] for vectors in batches]) for layer in LAYERS}

@@ -51,6 +51,7 @@ class Searcher:
 
     @cached_property
     def text_model(self) -> TextModel:
+        self.model.require_unchanged()
         return TextModel.load(self.model.path)
 
     def count(self, find: str = "images") -> int:

@@ -1,12 +1,13 @@
 """`ttn train`: set a run up or resume it, and publish its MODEL."""
 
 import shutil
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
 from ttn_fast.devices import naming_what_to_lower
 from ttn_fast.files import PathLike
+from ttn_fast.model.backbones import local_fingerprint
 from ttn_fast.model.bundle import save_network
 from ttn_fast.output import Output, Plan, open_output
 from ttn_fast.progress import say
@@ -31,9 +32,10 @@ def fit_model(training: Training, out: PathLike, overwrite: bool) -> dict[str, A
         setup.learner.follow_leader()
         done = int(setup.learner.network.step)
         say(setup.describe(done))
-        Loop(setup.learner, setup.task, training.train, folder.checkpoints, folder.metrics, team).run(
-            done, training.steps
-        )
+        with closing(setup.learner) as learner:
+            Loop(learner, setup.task, training.train, folder.checkpoints, folder.metrics, team).run(
+                done, training.steps
+            )
         return team.from_leader(lambda: folder.publish(setup))
 
 
@@ -47,7 +49,8 @@ class _Folder:
     def __init__(self, training: Training, files: ExitStack) -> None:
         self._training, self._files, source = training, files, training.targets.artefact
         settings = {name: value for name, value in training.settings().items() if name not in resume.FREE_TO_CHANGE}
-        self._plan = Plan(settings, {"targets": source.fingerprint}, {"targets": source.path})
+        inputs = {"targets": source.fingerprint} | local_fingerprint(training.model)
+        self._plan = Plan(settings, inputs, {"targets": source.path})
 
     def claim(self, out: PathLike, overwrite: bool) -> dict[str, Any] | None:
         """Lock it. If it holds this run, finished, that run's summary."""

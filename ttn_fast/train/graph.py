@@ -3,6 +3,7 @@
 This follows torch's rules for capture, with DDP's stricter ones: eleven eager steps first, on the stream that captures.
 """
 
+import gc
 from collections.abc import Callable
 
 import torch
@@ -34,6 +35,11 @@ class Graphed:
             self._graph.replay()
             return self._output.clone()  # the next replay writes over it
 
+    def close(self) -> None:
+        """NCCL cannot shut down while a graph still holds its all-reduce."""
+        if hasattr(self, "_output"):
+            self._graph.reset()
+
     def _eagerly(self, inputs: tuple[Tensor, ...]) -> Tensor:
         main = torch.cuda.current_stream()
         self._stream.wait_stream(main)
@@ -43,6 +49,7 @@ class Graphed:
         return output
 
     def _capture(self, inputs: tuple[Tensor, ...]) -> None:
+        gc.collect()  # an earlier graph that was collected during the capture would spoil it
         self._inputs, self._graph = [torch.zeros_like(tensor) for tensor in inputs], torch.cuda.CUDAGraph()
         # In the default mode, a CUDA call by a decoder's thread or NCCL's watchdog would spoil the capture.
         with torch.cuda.graph(self._graph, stream=self._stream, capture_error_mode="thread_local"):

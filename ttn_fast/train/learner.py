@@ -38,13 +38,17 @@ class Learner:
         network.first_sample = share.start
         self._weight = (share.stop - share.start) * team.size / settings.batch_size  # as DDP takes a plain mean
         self._forward: Forward | None = network if team.size == 1 else None
-        self.why_eager = _why_eager(settings, device, team, self.optimiser.reads_rate)
+        self.why_eager = _why_eager(network, settings, device, team, self.optimiser.reads_rate)
         self._step: Callable[..., Tensor] = self._learn if self.why_eager else Graphed(self._learn, device)
 
     def step(self, *batch: Tensor, rate: float) -> Tensor:
         """Learn from one batch. The loss is returned on the device, so that nothing waits for it."""
         self._rate.fill_(rate)
         return self._step(*batch)
+
+    def close(self) -> None:
+        if isinstance(self._step, Graphed):
+            self._step.close()
 
     def weights(self) -> dict[str, Tensor]:
         """The network's state in float32."""
@@ -106,12 +110,14 @@ class Learner:
         return {name: torch.where(is_finite, gradient, 0) * factor for name, gradient in gradients.items()}
 
 
-def _why_eager(settings: TrainSettings, device: torch.device, team: Team, reads_rate: bool) -> str:
+def _why_eager(network: Network, settings: TrainSettings, device: torch.device, team: Team, reads_rate: bool) -> str:
     """Why the step is not a CUDA graph. Empty if it is."""
     if device.type != "cuda":
         return "there is no GPU in use"
     if not settings.cuda_graph:
         return "as asked"
+    if network.settings.is_pretrained:
+        return "a pretrained backbone's code may wait for the GPU"
     if team.size > 1 and "nccl" not in torch.distributed.get_backend():
         return "only NCCL's all-reduce can be captured"
     return f"{settings.optimizer} takes its rate from the host" if reads_rate else ""

@@ -18,6 +18,7 @@ from ttn_fast.train.settings import TrainSettings
 from ttn_fast.train.signals import stop_requests
 from ttn_fast.train.task import Task
 from ttn_fast.train.team import ALONE, Team
+from ttn_fast.train.waits import Waits
 
 _STEPS_BETWEEN_LOOKS_AT_A_GPU = 20  # reading a loss waits for all the work queued there
 
@@ -47,7 +48,7 @@ class Loop:
     team: Team = ALONE
 
     def run(self, done: int, steps: int) -> None:
-        settings, unread, waited = self.settings, [], 0.0
+        settings, unread, waits = self.settings, [], Waits(self.learner.device)
         look_every = 1 if self.learner.device.type == "cpu" else _STEPS_BETWEEN_LOOKS_AT_A_GPU
         with (
             closing(self.task.batches(done)) as batches,
@@ -56,22 +57,21 @@ class Loop:
         ):
             window = _Window()
             for step in range(done + 1, steps + 1):
-                asked = time.perf_counter()
-                batch = next(batches)
-                waited += time.perf_counter() - asked
+                with waits.timed():
+                    batch = next(batches)
                 unread.append(self.learner.step(*batch, rate=settings.rate_at(step - 1, steps)))
 
                 saves = step % settings.checkpoint_every == 0 or step == steps
                 logs = step % settings.log_every == 0
                 if not (saves or logs or step % look_every == 0):
                     continue
-                stops = self._look(window, unread, waited, step, bool(signals)) and step < steps
+                stops = self._look(window, unread, waits.take(), step, bool(signals)) and step < steps
                 values = self._values(window, step, steps)
                 progress.note = "loss {loss:.3f}, {images_per_second:,.0f} images/s, data wait {data_wait:.0%}".format(
                     **values
                 )
                 progress.advance(len(unread))
-                unread, waited = [], 0.0
+                unread = []
                 if saves or logs or stops:
                     self._record(step, values | (self._evaluated() if saves else {}), saves or stops)
                     window = _Window()

@@ -7,11 +7,10 @@ from typing import Any
 
 from ttn_fast.artefact import FORMAT
 from ttn_fast.files import write_json
+from ttn_fast.model.bundle import RUN
 from ttn_fast.output import Output, Plan
 
 FREE_TO_CHANGE = {"feed.loader", "train.cuda_graph", "train.log_every", "train.checkpoint_every", "train.patience"}
-
-_RUN = "run.json"
 
 
 def started_recipe(folder: Path) -> str | None:
@@ -39,12 +38,12 @@ def continues(output: Output, plan: Plan, has_checkpoint: bool) -> bool:
 
 
 def record(folder: Path, plan: Plan, recipe: str) -> None:
-    write_json(folder / _RUN, {"format": FORMAT, "recipe": recipe, "settings": plan.settings, "inputs": plan.inputs})
+    write_json(folder / RUN, {"format": FORMAT, "recipe": recipe, "settings": plan.settings, "inputs": plan.inputs})
 
 
 def _stored(folder: Path) -> dict[str, Any]:
     try:
-        stored = json.loads((folder / _RUN).read_bytes())
+        stored = json.loads((folder / RUN).read_bytes())
     except (FileNotFoundError, NotADirectoryError, ValueError):
         return {}
     return stored if isinstance(stored, dict) and {"settings", "inputs"} <= set(stored) else {}

@@ -18,6 +18,8 @@ from ttn_fast.kernels.crop_flip_normalise import MEAN_BGR
 from ttn_fast.threads import map_ahead
 from ttn_fast.train.task import Forward
 
+AHEAD = 8  # a picture takes 7 MB, so not more on a machine with many cores
+
 
 def scaled_image(scene: Scene, settings: DetectSettings) -> tuple[Tensor, float]:
     """`[3, h, w]` as the network takes it, and the scale."""
@@ -38,7 +40,8 @@ class DetectionTask:
     device: torch.device
 
     def batches(self, start: int) -> Generator[tuple[Tensor, ...], None, None]:
-        for batch in map_ahead(lambda asked: self._batch(*asked), enumerate(self.stream.starting_at(start), start)):
+        steps = enumerate(self.stream.starting_at(start), start)
+        for batch in map_ahead(lambda asked: self._batch(*asked), steps, AHEAD):
             yield tuple(tensor.to(self.device) for tensor in batch)
 
     def evaluate(self, network: Forward) -> dict[str, float]:

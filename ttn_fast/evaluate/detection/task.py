@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ttn_fast.devices import naming_what_to_lower
+from ttn_fast.devices import naming_what_to_lower, tune_process
 from ttn_fast.errors import InputError
 from ttn_fast.evaluate.datasets.layout import find_root
 from ttn_fast.evaluate.datasets.voc import Voc
-from ttn_fast.evaluate.detection.batches import DetectionTask, scaled_image
+from ttn_fast.evaluate.detection.batches import AHEAD, DetectionTask, scaled_image
 from ttn_fast.evaluate.detection.detector import NMS_OVERLAP, Detector, detection_loss
 from ttn_fast.evaluate.detection.precision import detection_ap, proposal_recall
 from ttn_fast.evaluate.detection.proposals import find_mat_files, from_mat, searched
@@ -61,13 +61,15 @@ def evaluate_voc_detect(
         map(from_mat, mat_files, scenes) if mat_files else (searched(each, tuner.cache) for each in scenes)
     )
 
+    tune_process(tuner.device, shapes_vary=True)
+
     def precisions(untrained: bool) -> list[float]:
         detector = Detector(tuner.network(untrained), len(voc.classes), keeps_first_layer=not untrained)
         stream = SampleStream(rows, tuner.train.batch_size, detector.settings, seed)
         task, name = DetectionTask(train, train_boxes, stream, detect, tuner.device), "voc-detect"
         learned = [voc.classes, _fingerprint(train, train_boxes)]
         tuner.tune(name + ", untrained" * untrained, detector, task, detection_loss, len(rows), learned)
-        found, images = [], map_ahead(lambda scene: scaled_image(scene, detect), test)
+        found, images = [], map_ahead(lambda scene: scaled_image(scene, detect), test, AHEAD)
         with Progress("detect", len(test)) as progress:
             for scene, boxes, (image, scale) in zip(test, test_boxes, images, strict=True):
                 found.append(detector.detect(image.to(tuner.device), scale, boxes, scene.size))

@@ -110,6 +110,8 @@ def evaluate_stl10_finetune(
     scratch, own = accuracies(True) if untrained else None, accuracies(False)
     report = tuner.report()
     report["details"]["folds"] = np.round(own[1:], 2).tolist()
+    if len(chosen) < len(stl.folds):
+        report["shortened"] = "; ".join(filter(None, [report["shortened"], f"{len(chosen)} of {len(stl.folds)} folds"]))
     of_folds = f" `folds` is the mean of runs on {len(chosen)} of its {len(stl.folds)} folds." if chosen else ""
     return Result(
         task="stl10-finetune",

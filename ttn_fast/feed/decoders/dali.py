@@ -15,6 +15,7 @@ from nvidia.dali.plugin.pytorch import feed_ndarray
 from torch import Tensor
 
 from ttn_fast.corpus.pictures import SIDE, Unusable
+from ttn_fast.devices import is_gpu_fault
 from ttn_fast.threads import thread_count
 
 _BATCHES_AHEAD = 4
@@ -58,7 +59,7 @@ class Decoder:
         except StopIteration:
             return None
         except (RuntimeError, ValueError) as error:
-            if "decoders.image" not in str(error) or "CUDA" in str(error):
+            if "decoders.image" not in str(error) or is_gpu_fault(error):
                 raise
             raise Unusable("unreadable_image", str(error).strip().splitlines()[-1]) from None
         return feed_ndarray(decoded, torch.empty(decoded.shape(), dtype=torch.uint8, device=self.device), stream)

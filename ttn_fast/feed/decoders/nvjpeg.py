@@ -8,6 +8,7 @@ from torch import Tensor
 from torchvision.io import ImageReadMode, decode_jpeg
 
 from ttn_fast.corpus.pictures import Unusable
+from ttn_fast.devices import is_gpu_fault
 from ttn_fast.threads import map_ahead
 
 _BATCHES_AHEAD = 3
@@ -36,7 +37,7 @@ class Decoder:
             try:
                 pictures = decode_jpeg(list(data), ImageReadMode.RGB, self._device)
             except RuntimeError as error:
-                if "CUDA" in str(error):
+                if is_gpu_fault(error):
                     raise
                 raise Unusable("unreadable_image", str(error)) from None
             pixels = torch.stack(pictures).permute(0, 2, 3, 1).contiguous()
