@@ -30,7 +30,7 @@ def count_corpus(
 
 
 class _Census:
-    """Every form and word met. The words' numbers depend on the threads' timing, so nothing may follow their order."""
+    """Every form and word met."""
 
     def __init__(self, language: str) -> None:
         self._language, self._stop_words = language, stop_words(language)

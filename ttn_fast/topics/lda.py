@@ -1,12 +1,15 @@
 """Fitting the topic model: gensim's online LDA, with our E-step in its inner loop."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from gensim.models.ldamodel import LdaModel, LdaState
 from scipy import sparse
+from scipy.special import psi
 
 from ttn_fast.progress import Progress
+from ttn_fast.threads import map_ranges, thread_count
 from ttn_fast.topics.estep import infer, word_weights
 from ttn_fast.topics.nmf import topic_counts
 from ttn_fast.topics.settings import TopicSettings
@@ -27,11 +30,12 @@ def fit_lda(words: list[str], articles: Spill, settings: TopicSettings, seed: in
         """Its documents are row numbers in `articles`."""
 
         def inference(self, chunk: list[int], collect_sstats: bool = False) -> tuple[np.ndarray, np.ndarray]:
-            counts, weights = articles.take(chunk).counted(), word_weights(self.state.get_Elogbeta())
+            counts, weights = articles.take(chunk).counted(), _weights(self.state)
             gamma, topic_factors, word_factors = infer(counts, weights, alpha)
             by_word = sparse.csc_array((word_factors, counts.words, counts.starts), (len(words), len(chunk)))
             progress.advance(len(chunk))
-            return gamma.astype(np.float64), (by_word @ topic_factors.astype(np.float64) * weights).T
+            evidence = _by_topics(lambda some: (by_word @ topic_factors[:, some].astype(np.float64)).T, settings.count)
+            return gamma.astype(np.float64), evidence * weights.T
 
         def do_mstep(self, rho: float, other: LdaState, extra_pass: bool = False) -> None:
             """gensim's, less what it computes for its log and its own E-step."""
@@ -48,4 +52,14 @@ def fit_lda(words: list[str], articles: Spill, settings: TopicSettings, seed: in
         lda.offset = 2.0  # at the default of 1, the first update would replace the start outright
     with Progress("topics", passes * len(order)) as progress:
         lda.update(order, passes=passes)
-    return TopicSpace(lda.get_topics().astype(np.float32), word_weights(lda.state.get_Elogbeta()), alpha)
+    return TopicSpace(lda.get_topics().astype(np.float32), _weights(lda.state), alpha)
+
+
+def _weights(state: LdaState) -> np.ndarray:
+    counts = state.get_lambda()
+    return word_weights(_by_topics(lambda some: psi(counts[some]) - psi(counts[some].sum(1))[:, None], len(counts)))
+
+
+def _by_topics(rows: Callable[[slice], np.ndarray], topics: int) -> np.ndarray:
+    """`[topics, words]`, on every core. A topic's row does not depend on how they are shared out."""
+    return np.concatenate(map_ranges(lambda *ends: rows(slice(*ends)), topics, -(-topics // thread_count())))

@@ -3,9 +3,9 @@
 Arrow cuts a batch at ASCII separators and finds its distinct pieces, without the GIL. Only those reach Python.
 """
 
-import threading
 from array import array
 from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -20,24 +20,39 @@ _PIECES_REMEMBERED, _LONGEST_REMEMBERED = 2**20, 32  # in Chinese, a piece can b
 _FOLDED = bytes(byte if byte > 127 or chr(byte).isalpha() else ord(" ") for byte in range(256)).lower()
 
 
+class _Cut(NamedTuple):
+    starts: np.ndarray  # each text's first place in `pieces`
+    pieces: pa.Array  # places in `distinct`
+    distinct: pa.Array  # as text, and once numbered as the bytes of int32 words
+
+
 class Tokeniser:
-    """`number` gives a form's word, or None to leave it out. It runs on one thread at a time, in no fixed order."""
+    """`number` gives a form's word, or None to leave it out. It runs on the calling thread."""
 
     def __init__(self, number: Callable[[str], int | None]) -> None:
-        self._numbers, self._lock = _Pieces(number).__getitem__, threading.Lock()
+        self._numbers = _Pieces(number).__getitem__
 
     def batches(self, texts: Iterable[str]) -> Iterator[Tokens]:
-        return map_ahead(self._tokenise, _batched(texts), ahead=thread_count())
+        """A pipeline: other threads cut the next batches and spell out the earlier ones, while Python numbers."""
+        cut = map_ahead(_cut, _batched(texts), ahead=thread_count())
+        return map_ahead(_spelt_out, map(self._numbered, cut), ahead=thread_count())
 
-    def _tokenise(self, texts: list[str]) -> Tokens:
-        folded = pa.array([text.encode().translate(_FOLDED) for text in texts], pa.large_binary())
-        pieces = pc.ascii_split_whitespace(folded.view(pa.large_string()))
-        encoded = pieces.values.dictionary_encode()
-        with self._lock:
-            distinct = pa.array(list(map(self._numbers, encoded.dictionary.to_pylist())), pa.large_binary())
-        _, ends, words = distinct.take(encoded.indices).buffers()
-        starts = np.frombuffer(ends, np.int64)[pieces.offsets.to_numpy()] // 4
-        return Tokens(starts, np.frombuffer(words, np.int32, starts[-1]).copy())
+    def _numbered(self, batch: _Cut) -> _Cut:
+        words = list(map(self._numbers, batch.distinct.to_pylist()))
+        return batch._replace(distinct=pa.array(words, pa.large_binary()))
+
+
+def _cut(texts: list[str]) -> _Cut:
+    folded = pa.array([text.encode().translate(_FOLDED) for text in texts], pa.large_binary())
+    pieces = pc.ascii_split_whitespace(folded.view(pa.large_string()))
+    encoded = pieces.values.dictionary_encode()
+    return _Cut(pieces.offsets.to_numpy(), encoded.indices, encoded.dictionary)
+
+
+def _spelt_out(batch: _Cut) -> Tokens:
+    _, ends, words = batch.distinct.take(batch.pieces).buffers()
+    starts = np.frombuffer(ends, np.int64)[batch.starts] // 4
+    return Tokens(starts, np.frombuffer(words, np.int32, starts[-1]).copy())
 
 
 class _Pieces(dict[str, bytes]):
