@@ -116,7 +116,7 @@ def _from_transformers(config: dict[str, Any], folder: Path, _size: int) -> dict
     if "vision_config" in config:  # CLIP and its like have a text tower too
         config = {"model_type": f"{config['model_type']}_vision_model"} | config["vision_config"]
     if "mask_ratio" in config:  # an MAE would hide a random three quarters of each picture
-        config = config | {"mask_ratio": 0}
+        config = config | {"mask_ratio": 0.0}
     if not (has_own := (folder / _PREPROCESSOR).is_file()):
         say(f"{folder} has no {_PREPROCESSOR}, so pixels are normalised as for ImageNet.")
     steps = _read(folder / _PREPROCESSOR) if has_own else _IMAGENET
