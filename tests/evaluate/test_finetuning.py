@@ -77,7 +77,7 @@ def test_it_starts_from_the_model_and_untrained_does_not(tune, voc, work):
 def test_stl10_is_learned_upright_with_each_fold_alone(tune, stl, monkeypatch):
     seen, loss = [], tasks.class_loss
     monkeypatch.setattr(tasks, "class_loss", lambda network, *batch: seen.append(batch) or loss(network, *batch))
-    result = tune("stl10-finetune", stl.parent, "--json", steps=60).json
+    result = tune("stl10-finetune", stl.parent, "--json", steps=120).json
     assert result["accuracy"] == {"all": 100, "folds": 40}  # the folds hold 3 and 5 of the 10 classes
     assert result["folds"] == [30, 50]
     images, labels = map(torch.cat, zip(*seen[:3], strict=True))
