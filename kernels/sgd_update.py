@@ -11,10 +11,11 @@ from numba import prange
 from torch import Tensor
 
 from ttn_fast.kernels import cuda
-from ttn_fast.kernels.simd import LANES, fma, load, parallel_kernel, store
+from ttn_fast.kernels.simd import LANES, absolute, fma, load, parallel_kernel, store, where
 from ttn_fast.kernels.tensors import has_cpu_kernel, launch
 
 _BLOCK = 1024 * LANES
+_NEGLIGIBLE = 1e-30  # with no decay, a dead unit's velocity would fade to subnormals, which are slow, and stay there
 
 
 def sgd_update(
@@ -69,6 +70,7 @@ def _update(
             lanes = end - at
             w = load(weight, at, lanes)
             v = fma(load(velocity, at, lanes), momentum, fma(w, decay, load(gradient, at, lanes)) * step_size)
+            v = where(absolute(v) < _NEGLIGIBLE, 0, v)
             store(velocity, at, lanes, v)
             store(weight, at, lanes, w - v)
             if has_copy:

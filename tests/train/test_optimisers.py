@@ -52,6 +52,19 @@ def test_muon_against_its_definition_on_singular_values():
         torch.testing.assert_close(ours.get_parameter(name), expected.float(), atol=1e-6, rtol=0)
 
 
+@pytest.mark.parametrize(("kind", "decay"), [(Muon, 25), (CaffeSgd, 0)])
+def test_a_dead_unit_fades_to_zero_and_never_to_subnormals(kind, decay):
+    settings = RECIPE.changed({"train.momentum": 0.6, "train.weight_decay": decay}).train
+    optimiser = kind(network(), settings, torch.float32)
+    gradients = {name: torch.randn_like(weight) for name, weight in optimiser.weights.items()}
+    faded = optimiser.state["fc7.weight/velocity"][0], optimiser.weights["fc7.weight"][0]
+    for _ in range(220):
+        optimiser.update(gradients, torch.tensor(0.02))
+        gradients["fc7.weight"][0] = 0
+        assert not any((row.abs() < torch.finfo().tiny).logical_and(row).any() for row in faded)
+    assert not faded[0].any()
+
+
 def test_an_fp16_overflow_counts_as_no_gradient_and_halves_the_scale():
     settings = RECIPE.changed({"train.weight_decay": 0}).train
     learner = Learner(network(), settings, torch.device("cpu"), torch.float16)

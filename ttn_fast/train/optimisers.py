@@ -101,6 +101,8 @@ class Muon(Optimiser):
     """
 
     _ADAM_SHARE_OF_RATE = 0.1
+    # A dead unit's numbers fade to subnormals, which make a step on an Intel CPU several times slower.
+    _NEGLIGIBLE = 1e-12
 
     def __init__(self, network: Network, settings: TrainSettings, dtype: torch.dtype) -> None:
         super().__init__(network, settings, dtype)
@@ -120,9 +122,10 @@ class Muon(Optimiser):
             weight, gradient, velocity = map(
                 _as_matrix, (self.weights[name], gradients[name].float(), self.state[f"{name}/velocity"])
             )
-            velocity.lerp_(gradient, 1 - momentum)
+            torch.hardshrink(velocity.lerp_(gradient, 1 - momentum), self._NEGLIGIBLE, out=velocity)
             direction = _orthogonalised(gradient.lerp(velocity, momentum), self._dtype)
             weight.mul_(1 - rate * self.settings.weight_decay).addcmul_(direction, rate, value=-1)
+            torch.hardshrink(weight, self._NEGLIGIBLE, out=weight)
             if name in self.copies:
                 self.copies[name].copy_(self.weights[name])
         for share, names in self._rest.items():
