@@ -14,6 +14,7 @@ from ttn_fast.errors import InputError
 from ttn_fast.files import storable
 
 _GROUP_ROWS, _GROUP_CHARACTERS = 8192, 2**24
+_ROWS_AT_ONCE = 64  # as Python strings, a whole group takes several times its size
 
 
 class TableWriter:
@@ -77,7 +78,8 @@ class TableReader:
 def read_rows(path: Path, columns: Sequence[str]) -> Iterator[dict[str, str]]:
     with _naming_damage(path), pq.ParquetFile(path, page_checksum_verification=True) as table:
         for group in range(table.num_row_groups):
-            yield from table.read_row_group(group, columns=list(columns)).to_pylist()
+            for batch in table.read_row_group(group, list(columns), use_threads=False).to_batches(_ROWS_AT_ONCE):
+                yield from batch.to_pylist()
 
 
 @contextmanager
