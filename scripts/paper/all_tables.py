@@ -10,7 +10,6 @@ from study import Study, check_voc, conditions, is_pretrained, script
 from table1 import table1
 
 from ttn_fast.config import parse_assignment
-from ttn_fast.evaluate.datasets.layout import find_root
 from ttn_fast.evaluate.datasets.stl10 import Stl10
 from ttn_fast.evaluate.datasets.sun397 import Sun397
 from ttn_fast.evaluate.datasets.voc import Voc
@@ -48,7 +47,7 @@ def all_tables(
     if "voc" in sets and not {"table5", "table7"} <= set(skip):
         Voc(sets["voc"]).split("trainval")
     if "voc" in sets and "table7" not in skip:
-        find_root(Voc(sets["voc"]).root, "VOC 2007 for detection", ["Annotations/"])
+        Voc(sets["voc"]).annotations()
         from ttn_fast.evaluate.detection.proposals import find_mat_files  # refused without the `detect` extra
 
         if proposals:

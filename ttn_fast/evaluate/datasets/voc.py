@@ -35,6 +35,10 @@ class Voc:
                 f"Expected lists such as cat_trainval.txt in {self._lists}. Found {contents(self._lists)}. {_WAY_OUT}"
             )
 
+    def annotations(self) -> Path:
+        """Only detection needs them."""
+        return find_root(self.root, "VOC 2007 for detection", ["Annotations/"]) / "Annotations"
+
     def split(self, name: SplitName) -> Split:
         listings = [self._lists / f"{each}_{name}.txt" for each in self.classes]
         columns = list(map(_labels, listings))

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from ttn_fast.devices import naming_what_to_lower, tune_process
 from ttn_fast.errors import InputError
-from ttn_fast.evaluate.datasets.layout import find_root
 from ttn_fast.evaluate.datasets.voc import Voc
 from ttn_fast.evaluate.detection.batches import AHEAD, DetectionTask, scaled_image
 from ttn_fast.evaluate.detection.detector import NMS_OVERLAP, Detector, detection_loss
@@ -50,7 +49,7 @@ def evaluate_voc_detect(
         raise InputError(f"Fast R-CNN pools from a CaffeNet's conv5, and {model} has a pretrained backbone instead.")
     if tuner.train.cuda_graph:
         raise InputError("The detector's batches differ in shape, so no graph can replay them. Drop train.cuda_graph.")
-    annotations = find_root(voc.root, "VOC 2007 for detection", ["Annotations/"]) / "Annotations"
+    annotations = voc.annotations()
     splits = voc.split("trainval"), voc.split("test")
     train, test = scenes = [read_scenes(split, annotations, voc.classes) for split in splits]
     rows = np.flatnonzero([not scene.objects.difficult.all() for scene in train])
