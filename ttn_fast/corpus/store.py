@@ -52,17 +52,17 @@ class Corpus:
     def __init__(self, artefact: Artefact) -> None:
         self.artefact = artefact
         self.article_count: int = artefact.summary["articles"]
-        self._offsets = np.load(artefact.path / _OFFSETS, mmap_mode="r")
-        self.article_of_image: np.ndarray = self._offsets["article"]
+        self.offsets = np.load(artefact.path / _OFFSETS, mmap_mode="r")
+        self.article_of_image: np.ndarray = self.offsets["article"]
 
     def __len__(self) -> int:
-        return len(self._offsets)
+        return len(self.offsets)
 
     def first(self, count: int) -> Self:
         """A view that has only these images."""
         view = copy.copy(self)
-        view._offsets, view.article_of_image = self._offsets[:count], self.article_of_image[:count]
-        vars(view).pop("_shards", None)
+        view.offsets, view.article_of_image = self.offsets[:count], self.article_of_image[:count]
+        vars(view).pop("shards", None)
         return view
 
     def require_images(self) -> Self:
@@ -71,20 +71,20 @@ class Corpus:
         return self
 
     def jpeg(self, image: int) -> bytes:
-        _, shard, start, length = self._offsets[image].item()
-        return self._shards[shard][start : start + length]
+        _, shard, start, length = self.offsets[image].item()
+        return self.shards[shard][start : start + length]
 
     def read_jpeg(self, image: int) -> bytes:
         """For one pass: what `jpeg` has mapped counts as the process's memory from then on."""
-        _, shard, start, length = self._offsets[image].item()
+        _, shard, start, length = self.offsets[image].item()
         with (self.artefact.path / shard_name(shard)).open("rb", buffering=0) as file:
             file.seek(start)
             return file.read(length)
 
     def will_need(self, images: np.ndarray) -> None:
         """Have the system start reading these. A corpus larger than memory would otherwise stall on each in turn."""
-        for _, shard, start, length in self._offsets[images].tolist() if hasattr(mmap, "MADV_WILLNEED") else ():
-            self._shards[shard].madvise(
+        for _, shard, start, length in self.offsets[images].tolist() if hasattr(mmap, "MADV_WILLNEED") else ():
+            self.shards[shard].madvise(
                 mmap.MADV_WILLNEED, start - start % mmap.PAGESIZE, length + start % mmap.PAGESIZE
             )
 
@@ -102,9 +102,9 @@ class Corpus:
         return TableReader(self.artefact.path / _IMAGES)
 
     @cached_property
-    def _shards(self) -> list[mmap.mmap]:
+    def shards(self) -> list[mmap.mmap]:
         shards = []
-        for number in range(int(self._offsets["shard"].max()) + 1):
+        for number in range(int(self.offsets["shard"].max()) + 1):
             with (self.artefact.path / shard_name(number)).open("rb") as file:
                 shards.append(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
         return shards

@@ -4,8 +4,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-import ijson
-
 from ttn_fast.corpus.sources.base import MAX_DEPTH, ReadOptions
 from ttn_fast.errors import InputError
 
@@ -16,6 +14,8 @@ _DEEPER = {"start_map": 1, "start_array": 1, "end_map": -1, "end_array": -1}
 
 def elements(path: Path, options: ReadOptions) -> Iterator[tuple[str, Any]]:
     """Of the lists in a top-level object, each with its list's key; or of a top-level list, with an empty key."""
+    import ijson
+
     key, depth, list_depth, element = "", 0, None, ijson.ObjectBuilder()
     with options.open_text(path) as text:
         for event, value in (document := _Document(path, text)).events():
@@ -40,6 +40,8 @@ class _Document:
         self.held = 0  # characters read for the element that is being built
 
     def events(self) -> Iterator[tuple[str, Any]]:
+        import ijson
+
         try:
             yield from ijson.basic_parse(self, buf_size=_CHUNK, use_float=True)
         except ijson.JSONError as error:
