@@ -4,20 +4,24 @@ import hashlib
 import json
 import os
 import zlib
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, TypeVar
 
 from ttn_fast.errors import InputError
 from ttn_fast.files import PathLike, write_json
 from ttn_fast.folders import MARKER
 
+T = TypeVar("T")
 Kind = Literal["corpus", "targets", "model", "index", "profile", "export"]
 # How much of each file is compared with the manifest. `quick` reads a small file whole, and a large one's two ends.
 Check = Literal["size", "quick", "whole"]
 
 FORMAT = 1
 MANIFEST = "manifest.json"
+INCOMING = ".ttn-incoming"  # holds the files of a published result until each has been moved to its place
 SMALL_FILE, _END_BYTES = 2**24, 4096
 MADE_BY = {
     "corpus": "ttn ingest",
@@ -45,8 +49,11 @@ class Artefact:
 
     @classmethod
     def open(cls, path: PathLike, kind: Kind, check: Check = "quick") -> Self:
-        path = Path(path)
-        if not (path / MANIFEST).is_file():
+        return undisturbed(Path(path), lambda: cls._open(Path(path), kind, check))
+
+    @classmethod
+    def _open(cls, path: Path, kind: Kind, check: Check) -> Self:
+        if not locate(path, MANIFEST).is_file():
             raise InputError(_why_absent(path, kind))
         artefact = cls.read_manifest(path)
         if artefact.kind != kind:
@@ -59,7 +66,7 @@ class Artefact:
     @classmethod
     def read_manifest(cls, path: Path) -> Self:
         """Keys that a later release has added are passed over."""
-        manifest = read_sealed(path / MANIFEST, f"Restore it, or make {path} again.")
+        manifest = read_sealed(locate(path, MANIFEST), f"Restore it, or make {path} again.")
         if manifest.get("kind") not in MADE_BY:
             raise InputError(f"{path} holds a kind of result that this ttn-fast does not know. Upgrade ttn-fast.")
         return cls(path, **{key.name: manifest[key.name] for key in fields(cls) if key.name in manifest})
@@ -68,6 +75,9 @@ class Artefact:
     def provenance(self) -> dict[str, str]:
         """What every result from a MODEL carries: the name of its `pretrained` backbone, if it has one."""
         return {"pretrained": self.summary["pretrained"]} if "pretrained" in self.summary else {}
+
+    def file(self, name: str) -> Path:
+        return locate(self.path, name)
 
     def damage(self, check: Check) -> str:
         """What is wrong with its files, if anything."""
@@ -78,7 +88,11 @@ class Artefact:
         if Artefact.open(self.path, self.kind, "size").fingerprint != self.fingerprint:
             raise InputError(f"{self.path} has been replaced since it was opened. Open it again.")
         self._refuse(self._damage_of(name, "whole"))
-        return self.path / name
+        return self.file(name)
+
+    def load(self, name: str, read: Callable[[Path], T]) -> T:
+        """What `read` makes of the checked file. It is never that of a result that has replaced this one."""
+        return undisturbed(self.path, lambda: read(self.checked_file(name)))
 
     def input(self, kind: Kind) -> "Artefact":
         """The artefact that this one was made from, refused if it has changed since."""
@@ -97,7 +111,7 @@ class Artefact:
         return source
 
     def _damage_of(self, name: str, check: Check) -> str:
-        if not (file := self.path / name).is_file():
+        if not (file := self.file(name)).is_file():
             return f"{file} is missing"
         if (size := file.stat().st_size) != self.files[name]:
             return f"{file} is cut off or changed: it has {size:,} bytes, not {self.files[name]:,}"
@@ -113,6 +127,35 @@ class Artefact:
         if damage:
             command = MADE_BY[self.kind] if "caffemodel" not in self.inputs else "ttn import"
             raise InputError(f"{damage}. Copy it again, or run `{command} --overwrite`.")
+
+
+def locate(folder: Path, name: str) -> Path:
+    """Where a file lies now, even if a publish is under way or was killed."""
+    return incoming if (incoming := folder / INCOMING / name).exists() else folder / name
+
+
+def undisturbed(folder: Path, read: Callable[[], T]) -> T:
+    """Readers take no lock, so `read` is repeated if a publish has changed the folder meanwhile."""
+    while True:
+        before = _publishing_state(folder)
+        try:
+            result = read()
+        except (InputError, OSError):
+            if _publishing_state(folder) == before:
+                raise
+        else:
+            if _publishing_state(folder) == before:
+                return result
+
+
+def _publishing_state(folder: Path) -> list[object]:
+    state: list[object] = []
+    with suppress(OSError):
+        state += sorted((folder / INCOMING).iterdir())
+    with suppress(OSError):
+        manifest = (folder / MANIFEST).stat()
+        state += [manifest.st_ino, manifest.st_mtime_ns]
+    return state
 
 
 def write_sealed(file: Path, record: dict[str, Any]) -> None:

@@ -8,9 +8,20 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ttn_fast.artefact import MADE_BY, MANIFEST, Artefact, Kind, content_hash, digest, ends_checksum, write_sealed
+from ttn_fast.artefact import (
+    INCOMING,
+    MADE_BY,
+    MANIFEST,
+    Artefact,
+    Kind,
+    content_hash,
+    digest,
+    ends_checksum,
+    read_sealed,
+    write_sealed,
+)
 from ttn_fast.errors import InputError
-from ttn_fast.files import PathLike, sync
+from ttn_fast.files import PathLike, sync, sync_folder
 from ttn_fast.folders import MARKER
 from ttn_fast.progress import say
 from ttn_fast.threads import map_ahead
@@ -81,24 +92,37 @@ class Output:
             return None
         say(f"{self.path} is up to date.")
         inputs = self._inputs(plan)  # one may have been renamed
-        return self.previous if inputs == self.previous.inputs else _seal(replace(self.previous, inputs=inputs))
+        return (
+            self.previous if inputs == self.previous.inputs else _seal(replace(self.previous, inputs=inputs), self.path)
+        )
 
     def refuse_unless_overwriting(self, problems: Sequence[str]) -> None:
         if not self.overwrite:
             raise InputError(f"{self.path} holds another result: {'; '.join(problems)}. {_WAY_OUT}")
 
     def publish(self, plan: Plan, summary: dict[str, Any], files: Sequence[Path] = ()) -> Artefact:
-        """Move `files` in, or else the staged ones, and write the manifest last."""
+        """Replace the result by the staged files, or by `files`, which are all that one folder within `path` holds.
+
+        One rename of that folder is the switch: readers follow it at once, and nothing old changes before it.
+        """
         staged = files or sorted(self.staging.iterdir())
+        self._spare_users_files(staged)
         hashes, sizes = dict(map_ahead(_sync_and_hash, staged)), {file.name: file.stat().st_size for file in staged}
         ends = {file.name: ends_checksum(file) for file in staged}
         fingerprint, inputs = digest([plan.settings, *hashes.items()]), self._inputs(plan)
-        (self.path / MANIFEST).unlink(missing_ok=True)
-        for name in self.previous.files if self.previous else ():
-            (self.path / Path(name).name).unlink(missing_ok=True)
-        for file in staged:
-            file.replace(self.path / file.name)
-        return _seal(Artefact(self.path, self.kind, fingerprint, plan.settings, inputs, summary, sizes, hashes, ends))
+        artefact = Artefact(self.path, self.kind, fingerprint, plan.settings, inputs, summary, sizes, hashes, ends)
+        folder = next((file.parent for file in staged if file.parent != self.path), self.staging)
+        _seal(artefact, folder)
+        sync_folder(folder)
+        folder.rename(self.path / INCOMING)
+        _move_in(self.path)
+        return artefact
+
+    def _spare_users_files(self, staged: Sequence[Path]) -> None:
+        if self.previous and not self.overwrite:
+            for place in (self.path / file.name for file in staged if file.name not in self.previous.files):
+                if os.path.lexists(place):
+                    raise InputError(f"{place} is not ttn-fast's, and the new result needs its name. Rename it.")
 
     def _inputs(self, plan: Plan) -> dict[str, dict[str, str]]:
         inputs = {name: {"fingerprint": fingerprint} for name, fingerprint in plan.inputs.items()}
@@ -120,6 +144,7 @@ def open_output(
         if source.resolve().is_relative_to(path.resolve()):
             raise InputError(f"--out {path} holds the input {source}. Choose a folder of its own.")
     with _locked(path, wait=shared) as lock:
+        _move_in(path)  # a run may have been killed while it published
         before = _names(path)
         output = Output(path, kind, overwrite, _previous(path, kind, overwrite), lock if shared else None)
         if _marked(path) != kind:
@@ -129,6 +154,7 @@ def open_output(
         try:
             yield output
         finally:
+            _move_in(path)
             shutil.rmtree(output.staging, ignore_errors=True)
             if _names(path) - before == {MARKER}:  # nothing came of it
                 (path / MARKER).unlink()
@@ -159,6 +185,22 @@ def _locked(path: Path, wait: bool) -> Iterator["BaseFileLock"]:
                 folder.rmdir()
 
 
+def _move_in(path: Path) -> None:
+    """Finish a publish, from wherever it stopped. The old manifest goes last, as it alone says what may be removed."""
+    if not (incoming := path / INCOMING).exists():
+        return
+    if (incoming / MANIFEST).exists():
+        sync_folder(path)
+        with suppress(FileNotFoundError, InputError):
+            old, new = (read_sealed(folder / MANIFEST, "")["files"] for folder in (path, incoming))
+            for name in old.keys() - new.keys():
+                (path / Path(name).name).unlink(missing_ok=True)
+        for file in sorted(incoming.glob("[!.]*"), key=lambda file: (file.name == MANIFEST, file)):
+            file.replace(path / file.name)
+        sync_folder(path)
+    shutil.rmtree(incoming)
+
+
 def _previous(path: Path, kind: Kind, overwrite: bool) -> Artefact | None:
     """The finished artefact in `path`, if any. Refuses a folder that holds something else."""
     previous, names, problem = None, _names(path), ""
@@ -183,8 +225,8 @@ def _names(path: Path) -> set[str]:
     return {entry.name for entry in path.iterdir()} - {_LOCK, ".DS_Store"}
 
 
-def _seal(artefact: Artefact) -> Artefact:
-    write_sealed(artefact.path / MANIFEST, {key: value for key, value in vars(artefact).items() if key != "path"})
+def _seal(artefact: Artefact, folder: Path) -> Artefact:
+    write_sealed(folder / MANIFEST, {key: value for key, value in vars(artefact).items() if key != "path"})
     return artefact
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ttn_fast.artefact import Artefact
 from ttn_fast.corpus.store import Corpus
 from ttn_fast.embed.catalogue import Catalogue, Done
 from ttn_fast.embed.index import SKIP_LOG, CollectionWriter, Vectors, input_table
@@ -25,10 +26,13 @@ class _Row(NamedTuple):
     number: int  # in its folder
 
 
-def assemble_images(catalogue: Catalogue, layers: Sequence[str], folder: Path) -> dict[str, Any]:
+def assemble_images(
+    catalogue: Catalogue, earlier: Artefact | None, layers: Sequence[str], folder: Path
+) -> dict[str, Any]:
     @functools.lru_cache(maxsize=4)
     def opened(number: int) -> tuple[TableReader, dict[str, Vectors]]:
-        files = list((source := catalogue.folders[number]).iterdir())
+        source = catalogue.folders[number]  # the user's own files may lie in the index
+        files = list(map(earlier.file, earlier.files) if earlier and source == earlier.path else source.iterdir())
         return TableReader(source / "images.parquet"), {layer: Vectors(files, "images", layer) for layer in layers}
 
     with CollectionWriter(folder, "images", layers) as images, Progress("index") as progress:

@@ -12,7 +12,7 @@ from ttn_fast.corpus.shares import EVERYTHING, Share, own_share
 from ttn_fast.corpus.workshop import Workshop
 from ttn_fast.embed.assembly import assemble_images, embed_articles
 from ttn_fast.embed.catalogue import open_catalogue
-from ttn_fast.embed.earlier import check_what_leaves, plan_of_a_picture, remove_stray_shards, reusable_index
+from ttn_fast.embed.earlier import check_what_leaves, plan_of_a_picture, reusable_index
 from ttn_fast.embed.index import SKIP_LOG
 from ttn_fast.embed.options import Options
 from ttn_fast.embed.parts import done_parts, drop_damaged_parts
@@ -85,7 +85,7 @@ def update_index(
             return {"rows": 0, "dimensions": 0, "skipped": 0, "unfinished": True}
 
         (staging := shop.scratch / "index").mkdir()
-        summary = assemble_images(catalogue, options.layers, staging)
+        summary = assemble_images(catalogue, earlier, options.layers, staging)
         if not summary["rows"]:
             shop.clear(plan_of_a_picture(plan))
             raise InputError(
@@ -94,7 +94,6 @@ def update_index(
             )
         summary |= {"layer": options.layers[0], "dimensions": summary["layers"][options.layers[0]]} | model.provenance
         summary["articles"] = _articles(model, inputs, earlier, staging)
-        remove_stray_shards(output)
         output.publish(plan, summary, sorted(staging.iterdir()))
         shop.clear(plan_of_a_picture(plan))
         return summary | {"other_files": inputs.other_files}
@@ -126,7 +125,7 @@ def _articles(model: Artefact, inputs: Inputs, earlier: Artefact | None, staging
     if earlier and earlier.inputs["corpora"]["fingerprint"] == _corpora(inputs):
         for name in earlier.files:
             if name.startswith("articles"):
-                shutil.copyfile(earlier.path / name, staging / name)
+                shutil.copyfile(earlier.file(name), staging / name)
         return earlier.summary["articles"]
     corpora = list({corpus.artefact.fingerprint: corpus for corpus in inputs.corpora.values()}.values())
     return embed_articles(TextModel.of(model), corpora, staging) if corpora and has_text(model) else 0

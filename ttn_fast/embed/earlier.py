@@ -56,11 +56,3 @@ def _unplugged(folder: Path, origin: str) -> Path | None:
     if not any(nearest.iterdir()):
         return nearest
     return folder if nearest != folder and not folder.is_relative_to(origin) else None
-
-
-def remove_stray_shards(output: Output) -> None:
-    """A run that was killed while it published leaves shards that no manifest lists, which a glob would find."""
-    for name in ("images", "articles"):
-        for file in output.path.glob(f"{name}-*-{'[0-9]' * 5}.npy"):
-            if not (output.previous and file.name in output.previous.files):
-                file.unlink()

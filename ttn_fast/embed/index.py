@@ -47,7 +47,9 @@ class Vectors:
     """One layer of a collection, mapped into memory."""
 
     def __init__(self, files: Iterable[Path], name: str, layer: str) -> None:
-        self._files = sorted(file for file in files if file.match(f"{name}-{layer}-[0-9]*.npy"))
+        self._files = sorted(
+            (file for file in files if file.match(f"{name}-{layer}-[0-9]*.npy")), key=lambda file: file.name
+        )
         self.shards = list(map(_mapped, self._files))
         self.starts = [0, *itertools.accumulate(map(len, self.shards))]
 

@@ -37,11 +37,11 @@ def save_network(network: Network, weights: dict[str, Tensor], folder: Path) -> 
 
 
 def load_network(model: Artefact) -> Network:
-    weights, settings = load_file(model.checked_file(WEIGHTS)), ModelSettings().changed(model.settings)
+    weights, settings = model.load(WEIGHTS, load_file), ModelSettings().changed(model.settings)
     rest = len(weights["fc8.bias"]), model.settings["seed"], measure(model)
     if settings.is_pretrained:
         own = {name.removeprefix("backbone."): weights[name] for name in weights if name.startswith("backbone.")}
-        description = json.loads(model.checked_file(_BACKBONE).read_bytes())
+        description = json.loads(model.load(_BACKBONE, Path.read_bytes))
         network = PretrainedNet(settings, stored_backbone(settings, description, own), *rest)
         network.load_state_dict(weights)
         return network.eval()

@@ -4,6 +4,7 @@ import json
 import logging
 import shutil
 import warnings
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +44,7 @@ def _write_torch(trained: Artefact, out: Path, overwrite: bool) -> dict[str, Any
         plan, config = Plan({}, {"model": trained.fingerprint}), _config(load_network(trained), trained)
         if not output.up_to_date(plan):
             shutil.copyfile(plain.__file__, output.staging / "hubconf.py")
-            shutil.copyfile(trained.path / WEIGHTS, output.staging / WEIGHTS)
+            trained.load(WEIGHTS, partial(shutil.copyfile, dst=output.staging / WEIGHTS))
             write_json(output.staging / "config.json", config)
             output.publish(plan, {})
     return config

@@ -20,7 +20,7 @@ def drops(run: Run) -> list[Drop]:
     """The counts are complete. The examples come from the start of the log, which may have millions of lines."""
     corpus = run.require_targets().corpus.artefact
     found = {reason: Drop(reason, total, []) for reason, total in corpus.summary["dropped"].items()}
-    with (corpus.path / DROP_LOG).open("rb") as lines:
+    with corpus.checked_file(DROP_LOG).open("rb") as lines:
         for item in map(json.loads, itertools.islice(lines, _LINES_FOR_EXAMPLES)):
             if len(examples := found[item["reason"]].examples) < _EXAMPLES:
                 examples.append(item)

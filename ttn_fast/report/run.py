@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from ttn_fast.artefact import MANIFEST, Artefact
+from ttn_fast.artefact import MANIFEST, Artefact, locate
 from ttn_fast.errors import InputError
 from ttn_fast.files import existing
 from ttn_fast.retrieve.open_index import OpenIndex
@@ -19,7 +19,7 @@ class Run:
     """`folder` is what `ttn run` wrote, a MODEL or an INDEX. Where `index` is set, the pictures come from that."""
 
     def __init__(self, folder: Path) -> None:
-        kind = Artefact.read_manifest(folder).kind if (existing(folder) / MANIFEST).is_file() else None
+        kind = Artefact.read_manifest(folder).kind if locate(existing(folder), MANIFEST).is_file() else None
         self.index = OpenIndex(folder) if kind == "index" else None
         model = folder / "model" if (folder / "model").is_dir() and not kind else folder
         self.model = self.index.model if self.index else Artefact.open(model, "model")

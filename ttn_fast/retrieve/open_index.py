@@ -3,9 +3,10 @@
 import threading
 from collections.abc import Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
-from ttn_fast.artefact import Artefact
+from ttn_fast.artefact import Artefact, undisturbed
 from ttn_fast.embed.index import Vectors
 from ttn_fast.errors import InputError
 from ttn_fast.files import PathLike
@@ -17,14 +18,17 @@ class OpenIndex:
     """Threads may share it. It keeps its files open, so it goes on reading them while `ttn embed` replaces them."""
 
     def __init__(self, path: PathLike) -> None:
-        self.artefact = Artefact.open(path, "index")
-        self.path, self.model = self.artefact.path, self.artefact.input("model")
+        self.path, self._lock = Path(path), threading.Lock()
+        undisturbed(self.path, self._open)
+
+    def _open(self) -> None:
+        self.artefact = Artefact.open(self.path, "index")
+        self.model = self.artefact.input("model")
         self.layers: list[str] = self.artefact.settings["layer"].split(",")
-        files = [self.path / name for name in self.artefact.files]
+        files = list(map(self.artefact.file, self.artefact.files))
         held = {"images": self.layers} | ({"articles": ["prob"]} if self.artefact.summary["articles"] else {})
         self.vectors = {(name, layer): Vectors(files, name, layer) for name in held for layer in held[name]}
-        self._tables = {name: TableReader(self.path / f"{name}.parquet") for name in held}
-        self._lock = threading.Lock()
+        self._tables = {name: self.artefact.load(f"{name}.parquet", TableReader) for name in held}
 
     @cached_property
     def text_model(self) -> TextModel:

@@ -1,6 +1,6 @@
 """TARGETS on disk: every article's topics, memory-mapped, and the text model that gave them."""
 
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -14,8 +14,8 @@ TARGETS, HAS_WORDS = "targets.npy", "has_words.npy"
 class Targets:
     def __init__(self, path: PathLike) -> None:
         self.artefact = Artefact.open(path, "targets")
-        self.rows: np.ndarray = np.load(self.artefact.checked_file(TARGETS), mmap_mode="r")
-        self.has_words: np.ndarray = np.load(self.artefact.path / HAS_WORDS)
+        self.rows: np.ndarray = self.artefact.load(TARGETS, partial(np.load, mmap_mode="r"))
+        self.has_words: np.ndarray = self.artefact.load(HAS_WORDS, np.load)
 
     @cached_property
     def corpus(self) -> Corpus:

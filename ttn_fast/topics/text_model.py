@@ -4,6 +4,7 @@ import dataclasses
 import json
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -28,7 +29,7 @@ _SPACES: dict[str, Any] = {
 
 def copy_text_model(targets: Artefact, folder: Path) -> None:
     for name in [_DESCRIPTION, _WORDS, _FORMS, *(f"{name}.npy" for name in _description(targets)["arrays"])]:
-        shutil.copyfile(targets.checked_file(name), folder / name)
+        targets.load(name, partial(shutil.copyfile, dst=folder / name))
 
 
 def has_text(model: Artefact) -> bool:
@@ -58,10 +59,11 @@ class TextModel:
     @classmethod
     def of(cls, model: Artefact) -> Self:
         """From a MODEL or from TARGETS."""
-        stored, folder = _description(model), model.path
-        words, forms = ((folder / name).read_text(encoding="utf-8").splitlines() for name in (_WORDS, _FORMS))
+        stored = _description(model)
+        words, forms = (model.load(name, Path.read_bytes).decode().splitlines() for name in (_WORDS, _FORMS))
         # Mapped, as a query reads few rows; and writable, or Numba would compile everything a second time.
-        arrays = {name: np.asarray(np.load(folder / f"{name}.npy", mmap_mode="c")) for name in stored["arrays"]}
+        mapped = partial(np.load, mmap_mode="c")
+        arrays = {name: np.asarray(model.load(f"{name}.npy", mapped)) for name in stored["arrays"]}
         vocabulary = Vocabulary(stored["language"], frozenset(stored["stop_words"]), words, forms)
         return cls(stored["method"], vocabulary, _SPACES[stored["method"]](**arrays, **stored["numbers"]))
 
@@ -121,4 +123,4 @@ class TextModel:
 
 def _description(model: Artefact) -> dict[str, Any]:
     require_text(model)
-    return json.loads(model.checked_file(_DESCRIPTION).read_bytes())
+    return json.loads(model.load(_DESCRIPTION, Path.read_bytes))

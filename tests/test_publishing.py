@@ -1,0 +1,143 @@
+"""At every instant of a publish, a reader opens the old result or the new one, whole."""
+
+import itertools
+import os
+import shutil
+import signal
+import sys
+
+import numpy as np
+import pytest
+from format1.readings import unpacked
+from tiny import contents, picture, write_jsonl
+
+import ttn_fast
+from ttn_fast import artefact
+from ttn_fast.artefact import Artefact
+from ttn_fast.model.bundle import load_network
+from ttn_fast.output import Plan, open_output
+from ttn_fast.retrieve import open_index
+from ttn_fast.topics.targets import Targets
+from ttn_fast.topics.text_model import TextModel
+
+CHANGES = {"os.rename", "os.remove", "os.rmdir", "os.mkdir", "os.link", "os.truncate"}
+OLD_AND_NEW = {  # each pair shares some names, and not others
+    "corpus": ("corpus", "other/corpus"),
+    "targets": ("lda/targets", "word2vec/targets"),
+    "model": ("lda/model", "word2vec/model"),
+    "index": ("lda/index", "word2vec/index"),
+    "export": ("export", "other/export"),
+}
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    root = unpacked(tmp_path_factory.mktemp("root"))
+    table = write_jsonl(root / "t.jsonl", [{"text": "a boat", "image": picture(root / "boat.jpg").name}])
+    ttn_fast.ingest(table, root / "other/corpus")
+    ttn_fast.export_model(root / "word2vec/model", root / "other/export", format="torch")
+    return root
+
+
+def read(folder, kind):
+    """Through the code that the commands read it with."""
+    opened = Artefact.open(folder, kind, "whole")
+    found = [opened.fingerprint, opened.summary]
+    if kind == "targets":
+        found.append(Targets(folder).rows.tolist())
+    if kind == "model":
+        found += [load_network(opened).fc8.weight.tolist(), TextModel.of(opened).topic_words(0)]
+    if kind == "index":
+        found.append(read_index(folder))
+    return found
+
+
+def read_index(folder):
+    index = open_index.OpenIndex(folder)
+    return index.rows([0, 11]), [np.concatenate(vectors.shards).tolist() for vectors in index.vectors.values()]
+
+
+def publish(source, out, elsewhere=False):
+    """A copy of `source`. Ingest and embed make their files elsewhere than in the staging folder."""
+    new = Artefact.read_manifest(source)
+    links = {name: source / link["path"] for name, link in new.inputs.items() if "path" in link}
+    with open_output(out, new.kind, True, reads=[]) as output:
+        (folder := out / ".ttn-elsewhere" if elsewhere else output.staging).mkdir(exist_ok=True)
+        files = [shutil.copyfile(source / name, folder / name) for name in new.files]
+        output.publish(Plan(new.settings, Plan.of(new).inputs, links), new.summary, files if elsewhere else ())
+
+
+def is_killed(work, nth):
+    """Do `work` in a child process, which dies before its `nth` change to the disk."""
+    if child := os.fork():
+        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        assert status in (0, -signal.SIGKILL)
+        return bool(status)
+    numbers = itertools.count()
+
+    def count(event, arguments):
+        if (event in CHANGES or (event == "open" and arguments[2] & os.O_CREAT)) and next(numbers) == nth:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    try:
+        sys.addaudithook(count)
+        work()
+        os._exit(0)
+    finally:
+        os._exit(1)
+
+
+def visible(folder):
+    return {name: content for name, content in contents(folder).items() if not str(name).startswith(".")}
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.parametrize("kind", OLD_AND_NEW)
+def test_a_kill_at_each_file_operation(kind, root):
+    out, elsewhere, results, folders = root / "killed" / kind, kind in ("corpus", "index"), [], []
+    old, new = (root / name for name in OLD_AND_NEW[kind])
+    for source in (old, new):
+        publish(source, out)
+        (out / "notes.txt").write_text("mine")
+        results.append(read(out, kind)), folders.append(visible(out))
+    seen = []
+    for nth in itertools.count():
+        publish(old, out)
+        if not is_killed(lambda: publish(new, out, elsewhere), nth):
+            break
+        before = contents(out)
+        seen.append(results.index(read(out, kind)))
+        assert contents(out) == before  # so a reader needs no right to write
+        with open_output(out, kind, False, reads=[]):
+            pass
+        assert visible(out) == folders[seen[-1]]
+    assert seen == sorted(seen)
+    assert min(seen.count(0), seen.count(1)) > 3
+
+
+@pytest.mark.parametrize(("module", "name"), [(artefact, "content_hash"), (open_index, "TableReader")])
+def test_an_index_that_is_replaced_while_it_is_being_opened(module, name, root, monkeypatch):
+    def replace_first(*arguments):
+        monkeypatch.undo()
+        publish(root / "word2vec/index", out)
+        return getattr(module, name)(*arguments)
+
+    publish(root / "lda/index", out := root / "raced" / name)
+    monkeypatch.setattr(module, name, replace_first)
+    assert read_index(out) == read_index(root / "word2vec/index")
+
+
+def test_ctrl_c_among_the_moves_leaves_the_new_files_under_their_names(root, monkeypatch):
+    def interrupt(old, new, replace=os.replace):
+        replace(old, new)
+        if new == out / "images.parquet":
+            monkeypatch.undo()
+            raise KeyboardInterrupt
+
+    publish(root / "word2vec/index", out := root / "interrupted/index")
+    new = visible(out)
+    publish(root / "lda/index", out)
+    monkeypatch.setattr(os, "replace", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        publish(root / "word2vec/index", out)
+    assert visible(out) == new
