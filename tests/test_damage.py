@@ -2,7 +2,10 @@
 
 import json
 import os
+import random
 import shutil
+import struct
+import zlib
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -15,8 +18,10 @@ from hypothesis import strategies as st
 from safetensors.numpy import load_file, save_file
 from tiny import contents, read_jsonl
 
+import ttn_fast
 from ttn_fast import InputError, artefact
 from ttn_fast.artefact import Artefact, read_sealed, write_sealed
+from ttn_fast.output import Plan, open_output
 
 EVALUATIONS = {"folder": "folder", "wikipedia": "wikipedia", "sun397": "sun397", "stl10": "stl10"}
 EVALUATIONS |= {"stl10-finetune": "stl10", "voc-svm": "voc", "voc-finetune": "voc", "voc-detect": "voc"}
@@ -62,7 +67,7 @@ DAMAGE = {  # which file, what happens to it, and what the message says
     "unfinished copy": ("largest", zeros_at_the_end, "is damaged"),
     "cut-off manifest": ("manifest.json", cut_off, "is damaged"),
     "edited manifest": ("manifest.json", edited(settings={"layer": "fc6"}), "is damaged, edited"),
-    "newer format": ("manifest.json", edited(format=2), "has format 2, and this ttn-fast reads up to 1"),
+    "newer format": ("manifest.json", edited(format=3), "has format 3, and this ttn-fast reads up to 2"),
 }
 
 
@@ -138,12 +143,74 @@ def test_an_edited_manifest_is_refused_or_means_the_same(whole, data):
             assert str(refusal).startswith(str(file))
 
 
-def test_a_search_reads_only_the_ends_of_large_files(root, ttn, monkeypatch):
-    hashed, content_hash = set(), artefact.content_hash
+@pytest.fixture
+def large_files(monkeypatch):
+    """Every file counts as large, and has a middle."""
     monkeypatch.setattr(artefact, "SMALL_FILE", 0)
-    monkeypatch.setattr(artefact, "content_hash", lambda file: hashed.add(file.name) or content_hash(file))
+
+    def flip_a_bit(file, place=-20):
+        content = bytearray(Path(file).read_bytes())
+        content[place] ^= 1
+        Path(file).write_bytes(content)
+        manifest = read_sealed(sealed := Path(file).with_name("manifest.json"), "")
+        manifest["ends_crc32"][Path(file).name] = artefact.ends_checksum(Path(file))
+        write_sealed(sealed, manifest)
+
+    return flip_a_bit
+
+
+@pytest.mark.parametrize(
+    ("file", "command"),
+    [
+        ("lda/index/images-prob-00000.npy", "search lda/index --text boat"),
+        ("lda/index/images-prob-00000.npy", "serve lda/index --port 0"),
+        ("lda/index/images-fc7-00001.npy", "search lda/index --image query.png --layer fc7"),
+        ("lda/index/articles-prob-00000.npy", "search lda/index --text boat --find articles"),
+        ("lda/index/images.parquet", "search lda/index --text boat"),
+        ("lda/model/word_weights.npy", "search lda/index --text boat"),
+        ("lda/model/forms.tsv", "search lda/index --text boat"),
+        ("fasttext/model/subword_vectors.npy", "annotate fasttext/model query.png"),
+        ("lda/targets/has_words.npy", "train lda/targets --out new"),
+    ],
+)
+@pytest.mark.parametrize("format", [1, 2])
+def test_a_flipped_bit_in_a_large_file_is_found_when_it_is_read(format, file, command, root, ttn, large_files):
+    if format == 2:
+        manifest = read_sealed(sealed := Path(file).with_name("manifest.json"), "")
+        sums = {name: artefact.checksums(sealed.with_name(name))[1] for name in manifest["files"]}
+        write_sealed(sealed, manifest | {"sums_crc32": sums})
+    content = Path(file).read_bytes()
+    large_files(file, content.rindex(b"parquet-cpp") if "parquet" in file else -2)  # which no page's CRC covers
+    finished = ttn(*command.split())
+    assert (finished.status, f"{file} is damaged" in finished.err) == (2, True)
+
+
+@given(st.integers(1, 3 * 2**20), st.data())
+def test_the_checksum_of_sums_is_as_documented_and_finds_any_flipped_bit(size, data):
+    content = bytearray(random.Random(size).randbytes(size))
+    end = size - size % 4096
+    sums = (sum(struct.unpack_from("<512Q", content, start)) % 2**64 for start in range(0, end, 4096))
+    documented = zlib.crc32(b"".join(total.to_bytes(8, "little") for total in sums) + content[end:])
+    with TemporaryDirectory() as folder:
+        with open_output(folder, "index", False, reads=[]) as output:
+            (output.staging / "shard").write_bytes(content)
+            stored = output.publish(Plan({}, {}), {})
+        assert stored.sums_crc32 == {"shard": documented}
+        stored.check_content("shard", memoryview(content))
+        content[data.draw(st.integers(0, size - 1))] ^= 1 << data.draw(st.integers(0, 7))
+        with pytest.raises(InputError, match="shard is damaged"):
+            stored.check_content("shard", memoryview(content))
+
+
+def test_a_search_does_not_read_the_layers_that_it_does_not_search(root, ttn, large_files):
+    large_files("lda/index/images-fc7-00000.npy"), large_files("lda/index/articles-prob-00000.npy")
     assert ttn("search", "lda/index", "--text", "boat").status == 0
-    assert hashed == {"text_model.json", "skipped.jsonl"}  # which is empty
+
+
+def test_an_open_index_checks_the_files_that_it_opened(root, large_files):
+    searcher = ttn_fast.Searcher("lda/index")
+    ttn_fast.build_index("lda/model", "query.png", "lda/index", overwrite=True)
+    assert len(searcher.by_text("boat", k=99)["results"]) == 12
 
 
 def test_weights_are_checked_whole_however_large(root, ttn, monkeypatch):
@@ -154,7 +221,7 @@ def test_weights_are_checked_whole_however_large(root, ttn, monkeypatch):
     assert "model.safetensors is damaged" in ttn("annotate", "lda/model", "query.png").err
 
 
-def test_what_a_later_release_adds_to_format_1(root):
+def test_what_a_later_release_adds_to_a_manifest(root):
     record = read_sealed(manifest := root / "corpus/manifest.json", "")
     write_sealed(manifest, record | {"later": 1})
     assert Artefact.open("corpus", "corpus").summary["articles"] == 12
@@ -170,7 +237,7 @@ def test_a_report_says_why_it_does_without_a_damaged_corpus(root, ttn):
 
 
 def newer_checkpoint(file):
-    save_file(load_file(file), file, {"ttn-fast": "2"})
+    save_file(load_file(file), file, {"ttn-fast": "3"})
 
 
 @pytest.mark.parametrize(
@@ -179,8 +246,8 @@ def newer_checkpoint(file):
         ("run.json", cut_off, "run.json is damaged"),
         ("run.json", Path.unlink, "run.json is missing"),
         ("run.json", edited(recipe="paper"), "run.json is damaged, edited"),
-        ("run.json", edited(format=2), "run.json has format 2"),
-        ("checkpoints/step-000000004.safetensors", newer_checkpoint, "4.safetensors has format 2"),
+        ("run.json", edited(format=3), "run.json has format 3"),
+        ("checkpoints/step-000000004.safetensors", newer_checkpoint, "4.safetensors has format 3"),
     ],
 )
 def test_an_unfinished_run_is_neither_resumed_nor_discarded(name, harm, message, root):

@@ -61,7 +61,7 @@ def test_a_cut_off_file_is_named_and_overwrite_mends_it(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("edit", "message"), [({"format": 2}, "Upgrade"), ({"settings": {}}, "edited"), ({"format": "x"}, "edited")]
+    ("edit", "message"), [({"format": 3}, "Upgrade"), ({"settings": {}}, "edited"), ({"format": "x"}, "edited")]
 )
 def test_a_changed_manifest(tmp_path, edit, message):
     write(tmp_path)

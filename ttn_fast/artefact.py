@@ -4,9 +4,10 @@ import hashlib
 import json
 import os
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
+from functools import partial, reduce
 from pathlib import Path
 from typing import Any, Literal, Self, TypeVar
 
@@ -17,12 +18,15 @@ from ttn_fast.folders import MARKER
 T = TypeVar("T")
 Kind = Literal["corpus", "targets", "model", "index", "profile", "export"]
 # How much of each file is compared with the manifest. `quick` reads a small file whole, and a large one's two ends.
-Check = Literal["size", "quick", "whole"]
+# `fast` reads it all, and takes its checksum of sums where `whole` takes its SHA-256.
+Check = Literal["size", "quick", "fast", "whole"]
 
-FORMAT = 1
+FORMAT = 2
+FORMAT_1 = 1  # what a file says whose layout is still the first, so that its bytes and its readers stay the same
 MANIFEST = "manifest.json"
 INCOMING = ".ttn-incoming"  # holds the files of a published result until each has been moved to its place
 SMALL_FILE, _END_BYTES = 2**24, 4096
+_SUMMED_BYTES, _CHUNK_BYTES = 4096, 2**20
 MADE_BY = {
     "corpus": "ttn ingest",
     "targets": "ttn topics",
@@ -31,6 +35,10 @@ MADE_BY = {
     "index": "ttn embed",
     "profile": "ttn profile",
 }
+
+
+class DamagedRecord(InputError):
+    """A JSON file whose checksum does not hold."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +54,7 @@ class Artefact:
     files: dict[str, int]  # name → size
     sha256: dict[str, str] = field(default_factory=dict)  # a file without one is checked by its size
     ends_crc32: dict[str, int] = field(default_factory=dict)
+    sums_crc32: dict[str, int] = field(default_factory=dict)  # format 1 has none
 
     @classmethod
     def open(cls, path: PathLike, kind: Kind, check: Check = "quick") -> Self:
@@ -87,12 +96,17 @@ class Artefact:
         """For a file that is read whole, however large, and perhaps long after the folder was opened."""
         if Artefact.open(self.path, self.kind, "size").fingerprint != self.fingerprint:
             raise InputError(f"{self.path} has been replaced since it was opened. Open it again.")
-        self._refuse(self._damage_of(name, "whole"))
+        self._refuse(self._damage_of(name, "fast"))
         return self.file(name)
 
     def load(self, name: str, read: Callable[[Path], T]) -> T:
         """What `read` makes of the checked file. It is never that of a result that has replaced this one."""
         return undisturbed(self.path, lambda: read(self.checked_file(name)))
+
+    def check_content(self, name: str, content: memoryview) -> None:
+        """For a file that is mapped already, and whose name may be another file's by now."""
+        if not self._matches(name, [content]):
+            self._refuse(f"{self.file(name)} is damaged or edited")
 
     def input(self, kind: Kind) -> "Artefact":
         """The artefact that this one was made from, refused if it has changed since."""
@@ -117,11 +131,21 @@ class Artefact:
             return f"{file} is cut off or changed: it has {size:,} bytes, not {self.files[name]:,}"
         if check == "size" or name not in self.sha256:
             return ""
-        if check == "whole" or size <= SMALL_FILE:
+        if check == "fast":
+            is_same = self._matches(name, _chunks(file))
+        elif check == "whole" or size <= SMALL_FILE:
             is_same = content_hash(file) == self.sha256[name]
         else:
             is_same = ends_checksum(file) == self.ends_crc32[name]
         return "" if is_same else f"{file} is damaged or edited"
+
+    def _matches(self, name: str, chunks: Iterable[bytes | memoryview]) -> bool:
+        if name in self.sums_crc32:
+            return reduce(_add_sums, chunks, 0) == self.sums_crc32[name]
+        sha256 = hashlib.sha256()
+        for chunk in chunks:
+            sha256.update(chunk)
+        return sha256.hexdigest() == self.sha256[name]
 
     def _refuse(self, damage: str) -> None:
         if damage:
@@ -173,7 +197,7 @@ def read_sealed(file: Path, way_out: str) -> dict[str, Any]:
     if is_newer:
         raise newer_format(file, version)
     if not is_whole:
-        raise InputError(f"{file} is damaged, edited or not ttn-fast's. {way_out}")
+        raise DamagedRecord(f"{file} is damaged, edited or not ttn-fast's. {way_out}")
     return record
 
 
@@ -188,6 +212,32 @@ def digest(value: Any) -> str:
 def content_hash(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def checksums(path: Path) -> tuple[str, int]:
+    """Its SHA-256 and its checksum of sums, from one reading."""
+    sha256, sums = hashlib.sha256(), 0
+    for chunk in _chunks(path):
+        sha256.update(chunk)
+        sums = _add_sums(sums, chunk)
+    return sha256.hexdigest(), sums
+
+
+def _add_sums(checksum: int, chunk: bytes | memoryview) -> int:
+    """The CRC-32 of each 4 KiB's sum of 64-bit words, and then of the odd bytes at the end.
+
+    It runs at the speed of memory. SHA-256, or a CRC of every byte, would take much of a search's time.
+    """
+    import numpy as np
+
+    end = len(chunk) - len(chunk) % _SUMMED_BYTES
+    sums = np.frombuffer(chunk, "<u8", end // 8).reshape(-1, _SUMMED_BYTES // 8).sum(axis=1)
+    return zlib.crc32(chunk[end:], zlib.crc32(sums.astype("<u8").data, checksum))
+
+
+def _chunks(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        yield from iter(partial(file.read, _CHUNK_BYTES), b"")
 
 
 def ends_checksum(path: Path) -> int:

@@ -14,7 +14,7 @@ from ttn_fast.artefact import (
     MANIFEST,
     Artefact,
     Kind,
-    content_hash,
+    checksums,
     digest,
     ends_checksum,
     read_sealed,
@@ -107,10 +107,12 @@ class Output:
         """
         staged = files or sorted(self.staging.iterdir())
         self._spare_users_files(staged)
-        hashes, sizes = dict(map_ahead(_sync_and_hash, staged)), {file.name: file.stat().st_size for file in staged}
-        ends = {file.name: ends_checksum(file) for file in staged}
-        fingerprint, inputs = digest([plan.settings, *hashes.items()]), self._inputs(plan)
-        artefact = Artefact(self.path, self.kind, fingerprint, plan.settings, inputs, summary, sizes, hashes, ends)
+        sizes, hashes, ends, sums = {}, {}, {}, {}
+        for file, both in zip(staged, map_ahead(_sync_and_hash, staged), strict=True):
+            hashes[file.name], sums[file.name] = both
+            sizes[file.name], ends[file.name] = file.stat().st_size, ends_checksum(file)
+        about = digest([plan.settings, *hashes.items()]), plan.settings, self._inputs(plan), summary
+        artefact = Artefact(self.path, self.kind, *about, sizes, hashes, ends, sums)
         folder = next((file.parent for file in staged if file.parent != self.path), self.staging)
         _seal(artefact, folder)
         sync_folder(folder)
@@ -230,6 +232,6 @@ def _seal(artefact: Artefact, folder: Path) -> Artefact:
     return artefact
 
 
-def _sync_and_hash(path: Path) -> tuple[str, str]:
+def _sync_and_hash(path: Path) -> tuple[str, int]:
     sync(path)
-    return path.name, content_hash(path)
+    return checksums(path)

@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 
+import numpy as np
 import pytest
 from runs import ended, forked, free_port
 from tiny import TINY, contents, picture
@@ -72,6 +73,35 @@ def test_a_killed_run_goes_on_where_it_was(pattern, nth, left, script, embed, ph
     embed(photos)
     assert sorted(decoded) == [f"{number:02}.jpg" for number in range(20 - left, 20)]
     assert contents(tmp_path / "index") == unbroken
+
+
+def test_a_killed_update_leaves_an_index_and_embeds_nothing_again(script, embed, photos, decoded, tmp_path):
+    embed(photos), picture(photos / "new.jpg")
+    with forked(*script("index/*.npy")) as process:
+        ended(process, -signal.SIGKILL)
+    assert len(ttn_fast.search(tmp_path / "index", text="boat", k=99)["results"]) == 21
+    decoded.clear()
+    embed(photos)
+    assert not decoded
+    embed(photos, "unbroken")
+    assert contents(tmp_path / "index") == contents(tmp_path / "unbroken")
+
+
+@pytest.mark.parametrize("name", ["images-umap-00000.npy", "images-prob-00001.npy", "images-prob-00000 copy.npy"])
+def test_an_update_neither_removes_nor_reads_the_users_files(name, embed, photos, tmp_path):
+    embed(photos), picture(photos / "new.jpg")
+    np.save(tmp_path / "index" / name, np.ones((20, 2)))
+    embed(photos), embed(photos, "unbroken")
+    np.save(tmp_path / "unbroken" / name, np.ones((20, 2)))
+    assert contents(tmp_path / "index") == contents(tmp_path / "unbroken")
+
+
+def test_an_update_does_not_write_over_the_users_file(embed, work, photos, tmp_path):
+    embed(photos)
+    (mine := tmp_path / "index/articles.parquet").write_text("mine")
+    with pytest.raises(ttn_fast.InputError, match=r"articles\.parquet is not ttn-fast's"):
+        embed([photos, work / "corpus"])
+    assert mine.read_text() == "mine"
 
 
 def test_torchrun(script, unbroken, tmp_path):
@@ -227,14 +257,37 @@ def test_a_deleted_folder_leaves_with_a_word(embed, photos, capsys):
     assert "1 rows leave the index" in capsys.readouterr().err
 
 
+def flip_a_bit(file):
+    content = bytearray(file.read_bytes())
+    content[-30] ^= 1
+    file.write_bytes(content)
+
+
+@pytest.mark.parametrize("harm", [flip_a_bit, lambda file: os.truncate(file, 100)], ids=["flipped", "cut off"])
 @pytest.mark.parametrize("name", ["images.parquet", "inputs.parquet", "images-prob-00000.npy"])
-def test_a_cut_off_part_is_embedded_again(name, embed, photos, unbroken, tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize("ranks", [1, 2], ids=["alone", "by the last share"])
+def test_a_damaged_part_is_embedded_again(ranks, name, harm, embed, photos, unbroken, tmp_path, monkeypatch, capsys):
     as_rank(monkeypatch, 0, 2)
     embed(photos)
-    os.truncate(next(tmp_path.glob(f"index/.ttn-embed/*/part-*/{name}")), 200)
-    as_rank(monkeypatch, 0, 1)
+    harm(next(tmp_path.glob(f"index/.ttn-embed/*/part-*/{name}")))
+    as_rank(monkeypatch, ranks - 1, ranks)
+    if embed(photos).get("unfinished"):  # nothing tells that part's pictures from those of a share that is to come
+        assert name == "inputs.parquet" or harm is not flip_a_bit
+        as_rank(monkeypatch, 0, 2)
+        embed(photos)
+    assert "is damaged, so its pictures are embedded again" in capsys.readouterr().err
+    assert contents(tmp_path / "index") == unbroken
+
+
+def test_a_damaged_plan_costs_no_work(embed, photos, unbroken, decoded, tmp_path, monkeypatch):
+    as_rank(monkeypatch, 0, 2)
     embed(photos)
-    assert "cut off, so its pictures are embedded again" in capsys.readouterr().err
+    flip_a_bit(tmp_path / "index/.ttn-embed/plan.json")
+    as_rank(monkeypatch, 0, 1)
+    with pytest.raises(ttn_fast.InputError, match="it is unfinished"):
+        embed(photos, layer="fc7")
+    embed(photos)
+    assert len(decoded) == 21
     assert contents(tmp_path / "index") == unbroken
 
 

@@ -5,18 +5,20 @@ Each process holds a lock there for as long as it runs. It enters, looks around 
 
 import shutil
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
 from filelock import FileLock, Timeout
 
-from ttn_fast.artefact import digest, read_sealed, write_sealed
+from ttn_fast.artefact import DamagedRecord, digest, read_sealed, write_sealed
 from ttn_fast.corpus.parts import done_parts
 from ttn_fast.corpus.shares import Share
 from ttn_fast.errors import InputError
 from ttn_fast.output import Output, Plan
 
 _FEW_PARTS = 8
+_PLAN = "plan.json"
 
 
 class Workshop:
@@ -56,19 +58,32 @@ class Workshop:
 
     def begin(self, plan: Plan) -> Path:
         """The folder for this plan's parts, with those that are done. Another plan's need `overwrite`."""
-        note = self._root / "plan.json"
-        earlier = Plan(**read_sealed(note, f"Delete {self._root}, and start again.")) if note.exists() else plan
-        if any(self._done_parts(self._folder(earlier))) and (problems := plan.differences(earlier)):
-            self._output.refuse_unless_overwriting(["it is unfinished", *problems])
-            self.clear(earlier)
-        write_sealed(note, {"settings": plan.settings, "inputs": plan.inputs})
+        begun, plan = self._begun(), self._as_begun(plan)
+        for other in set(self._root.glob("parts-*")) - {self._folder(plan)}:
+            if any(self._done_parts(other)):
+                self._output.refuse_unless_overwriting(["it is unfinished", *plan.differences(begun or plan)])
+                self._remove(other)
+        write_sealed(self._root / _PLAN, {"settings": plan.settings, "inputs": plan.inputs})
         self._folder(plan).mkdir(exist_ok=True)
         return self._folder(plan)
 
     def clear(self, plan: Plan) -> None:
-        if (folder := self._folder(plan)).exists():
-            # Renamed first, so that a kill leaves all of the parts or none.
-            shutil.rmtree(folder.rename(self.scratch / "cleared"))
+        if (folder := self._folder(self._as_begun(plan))).exists():
+            self._remove(folder)
+
+    def _begun(self) -> Plan | None:
+        """A damaged record costs nothing, since a folder's name is a hash of its plan."""
+        with suppress(FileNotFoundError, DamagedRecord):
+            return Plan(**read_sealed(self._root / _PLAN, ""))
+        return None
+
+    def _as_begun(self, plan: Plan) -> Plan:
+        """An earlier release may have recorded the same plan with fewer settings."""
+        return begun if (begun := self._begun()) and not plan.differences(begun) else plan
+
+    def _remove(self, folder: Path) -> None:
+        # Renamed first, so that a kill leaves all of the parts or none.
+        shutil.rmtree(folder.rename(self.scratch / "cleared"))
 
     def _folder(self, plan: Plan) -> Path:
         return self._root / f"parts-{digest([plan.settings, plan.inputs])}"

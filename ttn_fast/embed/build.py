@@ -13,7 +13,7 @@ from ttn_fast.corpus.workshop import Workshop
 from ttn_fast.embed.assembly import assemble_images, embed_articles
 from ttn_fast.embed.catalogue import open_catalogue
 from ttn_fast.embed.earlier import check_what_leaves, plan_of_a_picture, reusable_index
-from ttn_fast.embed.index import SKIP_LOG
+from ttn_fast.embed.index import INPUTS, SKIP_LOG
 from ttn_fast.embed.options import Options
 from ttn_fast.embed.parts import done_parts, drop_damaged_parts
 from ttn_fast.embed.units import Inputs
@@ -74,15 +74,25 @@ def update_index(
             check_what_leaves(catalogue, output)
         if retries:
             catalogue.retry_skipped()
-        drop_damaged_parts(parts := shop.begin(plan_of_a_picture(plan)))
-        with output.beside_others():
-            catalogue.add(done_parts(parts))
+        parts = shop.begin(plan_of_a_picture(plan))
+
+        def embed(share: Share) -> None:
             to_do = partial(catalogue.to_do, share, in_index=bool(earlier))
             embed_units(model, to_do, inputs.corpora, options, parts, shop.scratch)
+
+        drop_damaged_parts(parts, INPUTS)  # all that is read of them now; the last process checks the rest
+        with output.beside_others():
+            catalogue.add(done_parts(parts))
+            embed(share)
         if not shop.has_company():
+            catalogue.forget(drop_damaged_parts(parts, INPUTS))
             catalogue.add(done_parts(parts))
         if shop.has_company() or not all(done for _, done in catalogue):
             return {"rows": 0, "dimensions": 0, "skipped": 0, "unfinished": True}
+        if damaged := drop_damaged_parts(parts):
+            catalogue.forget(damaged)
+            embed(EVERYTHING)
+            catalogue.add(done_parts(parts))
 
         (staging := shop.scratch / "index").mkdir()
         summary = assemble_images(catalogue, earlier, options.layers, staging)

@@ -58,6 +58,11 @@ class Catalogue:
                 start += done.rows
             self.folders.append(folder)
 
+    def forget(self, folders: Iterable[Path]) -> None:
+        gone = set(folders)
+        numbers = ([number] for number, folder in enumerate(self.folders) if folder in gone)
+        self._database.executemany("DELETE FROM done WHERE folder = ?", numbers)
+
     def retry_skipped(self) -> None:
         """A file can become readable with no change of size or time, as by its permissions."""
         self._database.execute("DELETE FROM done WHERE skipped != ''")

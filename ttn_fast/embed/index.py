@@ -8,14 +8,17 @@ import itertools
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
+from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
 import numpy as np
 
+from ttn_fast.artefact import Artefact
 from ttn_fast.corpus.store import IMAGE_COLUMNS
 from ttn_fast.errors import InputError
 from ttn_fast.tables import TableWriter
+from ttn_fast.threads import map_ahead
 
 SHARD_BYTES = 2**28
 SKIP_LOG = "skipped.jsonl"
@@ -44,14 +47,20 @@ def input_table(folder: Path) -> TableWriter:
 
 
 class Vectors:
-    """One layer of a collection, mapped into memory."""
+    """One layer of a collection, mapped into memory. With `index`, it is checked against that when it is first used."""
 
-    def __init__(self, files: Iterable[Path], name: str, layer: str) -> None:
-        self._files = sorted(
-            (file for file in files if file.match(f"{name}-{layer}-[0-9]*.npy")), key=lambda file: file.name
-        )
-        self.shards = list(map(_mapped, self._files))
-        self.starts = [0, *itertools.accumulate(map(len, self.shards))]
+    def __init__(self, files: Iterable[Path], name: str, layer: str, index: Artefact | None = None) -> None:
+        own = (file for file in files if file.match(f"{name}-{layer}-[0-9]*.npy"))
+        self._files, self._index = sorted(own, key=lambda file: file.name), index
+        self._maps = list(map(_mapped, self._files))
+        self.starts = [0, *itertools.accumulate(map(len, self._maps))]
+
+    @cached_property
+    def shards(self) -> list[np.ndarray]:
+        if self._index:
+            check, contents = self._index.check_content, [memoryview(shard.base) for shard in self._maps]
+            list(map_ahead(lambda number: check(self._files[number].name, contents[number]), range(len(contents))))
+        return list(map(np.asarray, self._maps))
 
     def __len__(self) -> int:
         return self.starts[-1]
@@ -71,9 +80,10 @@ class Vectors:
         )
 
 
-def _mapped(file: Path) -> np.ndarray:
+def _mapped(file: Path) -> Any:
+    """An array whose `base` is the whole file."""
     try:
-        return np.asarray(np.load(file, mmap_mode="r"))
+        return np.load(file, mmap_mode="r")
     except (ValueError, EOFError) as error:
         raise InputError(f"{file} is damaged: {error}. Run `ttn embed` again, with --overwrite.") from None
 

@@ -1,5 +1,6 @@
 """A part is a few seconds' work on disk: whole units, in the files of an index. A kill loses only the open one."""
 
+import fnmatch
 import itertools
 import json
 import shutil
@@ -13,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
+from ttn_fast.artefact import DamagedRecord, content_hash, read_sealed, write_sealed
 from ttn_fast.corpus.pictures import Unusable
 from ttn_fast.embed.index import CollectionWriter, input_table
 from ttn_fast.embed.inputs import Entry
@@ -20,20 +22,36 @@ from ttn_fast.embed.units import Unit
 from ttn_fast.errors import InputError
 from ttn_fast.files import sync
 from ttn_fast.progress import Progress, say
+from ttn_fast.threads import map_ahead
 
 SECONDS = 10.0
+
+_HASHES = "hashes.json"
 
 
 def done_parts(folder: Path) -> Iterator[Path]:
     return folder.glob("part-*")
 
 
-def drop_damaged_parts(folder: Path) -> None:
-    """A part's name ends with its size."""
-    for part in done_parts(folder):
-        if not part.name.endswith(f"-{_size(part)}"):
-            say(f"A file of {part} is missing or cut off, so its pictures are embedded again.")
-            shutil.rmtree(part)
+def drop_damaged_parts(folder: Path, pattern: str = "*") -> list[Path]:
+    """Remove the parts whose size is wrong, or whose files of that pattern have changed, and return them."""
+    parts = list(done_parts(folder))
+    is_damaged = map_ahead(lambda part: not _is_whole(part, pattern), parts)
+    for part in (damaged := list(itertools.compress(parts, is_damaged))):
+        say(f"{part} is damaged, so its pictures are embedded again.")
+        shutil.rmtree(part)
+    return damaged
+
+
+def _is_whole(part: Path, pattern: str) -> bool:
+    """A part's name ends with its size. One of format 1 has only that, and no hashes."""
+    if not part.name.endswith(f"-{_size(part)}"):
+        return False
+    try:
+        hashes = read_sealed(part / _HASHES, "")["sha256"] if (part / _HASHES).exists() else {}
+    except DamagedRecord:
+        return False
+    return all(content_hash(part / name) == hashes[name] for name in fnmatch.filter(hashes, pattern))
 
 
 def _size(part: Path) -> int:
@@ -111,6 +129,7 @@ class PartWriter:
 
     def _seal(self) -> None:
         self._files.close()
-        for file in self._scratch.iterdir():
+        for file in (files := list(self._scratch.iterdir())):
             sync(file)
+        write_sealed(self._scratch / _HASHES, {"sha256": {file.name: content_hash(file) for file in files}})
         self._scratch.rename(self._folder / f"part-{uuid.uuid4().hex}-{_size(self._scratch)}")

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from ttn_fast.artefact import FORMAT, Artefact
+from ttn_fast.artefact import FORMAT_1, Artefact
 from ttn_fast.files import write_json
 from ttn_fast.model.backbones import stored_backbone
 from ttn_fast.model.caffenet import CaffeNet
@@ -25,7 +25,7 @@ _BACKBONE = "backbone.json"
 def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
     path.touch()
     usual_mode = path.stat().st_mode  # safetensors makes files that only their owner can read
-    save_file({name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, path, {FORMAT_KEY: str(FORMAT)})
+    save_file({name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, path, {FORMAT_KEY: str(FORMAT_1)})
     path.chmod(usual_mode)
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ttn_fast.artefact import FORMAT, MANIFEST, Artefact
+from ttn_fast.artefact import FORMAT_1, MANIFEST, Artefact
 from ttn_fast.corpus.pictures import SIDE
 from ttn_fast.corpus.settings import IngestSettings
 from ttn_fast.errors import InputError
@@ -115,7 +115,7 @@ def _config(network: Network, trained: Artefact) -> dict[str, Any]:
         widths = {name: values.shape[1] for name, values in network.features_of(black, _OUTPUTS).items()}
     squash = f" Squash that to {side}x{side}, bicubic." * (side != SIDE)
     return {
-        "format": FORMAT,
+        "format": FORMAT_1,
         "model": trained.fingerprint,
         "input": {"name": "pixels", "dtype": "uint8", "shape": ["batch", side, side, 3]},
         "outputs": {name: widths[name] for name in _OUTPUTS},

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ttn_fast.artefact import FORMAT
+from ttn_fast.artefact import FORMAT_1
 from ttn_fast.devices import naming_what_to_lower
 from ttn_fast.errors import InputError
 from ttn_fast.files import PathLike, write_json
@@ -29,7 +29,7 @@ def write_profile(training: Training, out: PathLike, seconds: float, overwrite: 
         if output.previous and (problems := plan.differences(Plan.of(output.previous))):
             output.refuse_unless_overwriting(problems[:3])
         profile = survey(training, seconds, output.staging)
-        write_json(output.staging / "profile.json", {"format": FORMAT, **profile})
+        write_json(output.staging / "profile.json", {"format": FORMAT_1, **profile})
         (output.staging / "profile.txt").write_text("\n".join(table.lines(profile)) + "\n", encoding="utf-8")
         plot.draw(profile, output.staging / "profile.png")
         output.publish(plan, {})

@@ -27,7 +27,9 @@ class OpenIndex:
         self.layers: list[str] = self.artefact.settings["layer"].split(",")
         files = list(map(self.artefact.file, self.artefact.files))
         held = {"images": self.layers} | ({"articles": ["prob"]} if self.artefact.summary["articles"] else {})
-        self.vectors = {(name, layer): Vectors(files, name, layer) for name in held for layer in held[name]}
+        self.vectors = {
+            (name, layer): Vectors(files, name, layer, self.artefact) for name in held for layer in held[name]
+        }
         self._tables = {name: self.artefact.load(f"{name}.parquet", TableReader) for name in held}
 
     @cached_property

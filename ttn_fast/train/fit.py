@@ -69,9 +69,9 @@ class _Folder:
         assert self.checkpoints is not None
         if not self._continues:
             self.checkpoints.keep_newest(0)
-        resume.record(self.output.path, self._plan, self._training.recipe)
         if saved := self.checkpoints.newest():
             setup.learner.restore(saved)
+        resume.record(self.output.path, self._plan, self._training.recipe)
         self.metrics = self._files.enter_context(Metrics(self.output.path, int(setup.learner.network.step)))
 
     def publish(self, setup: Setup) -> dict[str, Any]:
