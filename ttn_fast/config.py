@@ -13,8 +13,15 @@ from typing import Any, ClassVar, Literal, Self, Union, get_args, get_origin
 from ttn_fast.errors import InputError
 
 
-def setting(default: Any, doc: str, *, least: float | None = None, most: float | None = None) -> Any:
-    return dataclasses.field(default=default, metadata={"doc": doc, "least": least, "most": most})
+def setting(
+    default: Any, doc: str, *, least: float | None = None, most: float | None = None, before: Any = None
+) -> Any:
+    """`before` is what a stored result that lacks the setting counts as having: the value that gives the old behaviour.
+
+    It is `default` unless given, so give it when a default changes, or a new setting's changes what is computed.
+    """
+    about = {"doc": doc, "least": least, "most": most, "before": default if before is None else before}
+    return dataclasses.field(default=default, metadata=about)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,7 +35,7 @@ class Settings:
             value = getattr(self, field.name)
             if isinstance(value, list):  # JSON and TOML have no tuples
                 object.__setattr__(self, field.name, value := tuple(value))
-            name, least, most = f"{self.section}.{field.name}", field.metadata["least"], field.metadata["most"]
+            name, least, most = self._name(field.name), field.metadata["least"], field.metadata["most"]
             if not _fits(value, field.type):
                 raise InputError(f"{name} must be {describe(field.type)}, not {value!r}.")
             for number in value if isinstance(value, tuple) else [value]:
@@ -39,13 +46,33 @@ class Settings:
 
     def by_name(self) -> dict[str, Any]:
         """`section.key` → value, as a manifest stores it."""
-        values = dataclasses.asdict(self).items()
-        return {f"{self.section}.{key}": list(value) if isinstance(value, tuple) else value for key, value in values}
+        return self._named(dataclasses.asdict(self))
 
     def changed(self, values: Mapping[str, Any]) -> Self:
         """A copy with those `section.key` values that belong to this section."""
         own = self.by_name()
-        return dataclasses.replace(self, **{name.split(".")[1]: values[name] for name in values if name in own})
+        return dataclasses.replace(self, **{name.split(".")[-1]: values[name] for name in values if name in own})
+
+    @classmethod
+    def stored(cls, values: Mapping[str, Any]) -> Self:
+        """This section of a manifest's settings."""
+        return cls().changed(completed(values))
+
+    @classmethod
+    def _name(cls, key: str) -> str:
+        return f"{cls.section}.{key}" if cls.section else key
+
+    @classmethod
+    def _named(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        return {cls._name(key): list(value) if isinstance(value, tuple) else value for key, value in values.items()}
+
+
+def completed(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Stored settings, with each setting that they lack at its value from `before` it was added."""
+    values: dict[str, Any] = {}
+    for section in Settings.__subclasses__():
+        values |= section._named({field.name: field.metadata["before"] for field in dataclasses.fields(section)})
+    return values | dict(stored)
 
 
 def parse_assignment(text: str) -> tuple[str, Any]:

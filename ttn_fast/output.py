@@ -20,6 +20,7 @@ from ttn_fast.artefact import (
     read_sealed,
     write_sealed,
 )
+from ttn_fast.config import completed
 from ttn_fast.errors import InputError
 from ttn_fast.files import PathLike, sync, sync_folder
 from ttn_fast.folders import MARKER
@@ -47,11 +48,13 @@ class Plan:
         return cls(artefact.settings, {name: link["fingerprint"] for name, link in artefact.inputs.items()})
 
     def differences(self, earlier: "Plan") -> list[str]:
+        """Compare plans by this, and not by `==`: an earlier release's may lack a setting."""
         changed = [name for name in self.inputs | earlier.inputs if self.inputs.get(name) != earlier.inputs.get(name)]
+        was = completed(earlier.settings)
         return [f"its {name} changed" for name in changed] + [
-            f"{name} was {earlier.settings.get(name)} and is now {value}"
+            f"{name} was {was.get(name)} and is now {value}"
             for name, value in self.settings.items()
-            if earlier.settings.get(name) != value
+            if was.get(name) != value
         ]
 
 
@@ -91,10 +94,10 @@ class Output:
             self.refuse_unless_overwriting(problems)
             return None
         say(f"{self.path} is up to date.")
-        inputs = self._inputs(plan)  # one may have been renamed
-        return (
-            self.previous if inputs == self.previous.inputs else _seal(replace(self.previous, inputs=inputs), self.path)
-        )
+        inputs = self._inputs(plan)
+        if all(inputs[name] == self.previous.inputs.get(name) for name in plan.links):
+            return self.previous
+        return _seal(replace(self.previous, inputs=inputs), self.path)  # an input has been renamed
 
     def refuse_unless_overwriting(self, problems: Sequence[str]) -> None:
         if not self.overwrite:
@@ -111,7 +114,7 @@ class Output:
         for file, both in zip(staged, map_ahead(_sync_and_hash, staged), strict=True):
             hashes[file.name], sums[file.name] = both
             sizes[file.name], ends[file.name] = file.stat().st_size, ends_checksum(file)
-        about = digest([plan.settings, *hashes.items()]), plan.settings, self._inputs(plan), summary
+        about = self._fingerprint(plan, hashes), plan.settings, self._inputs(plan), summary
         artefact = Artefact(self.path, self.kind, *about, sizes, hashes, ends, sums)
         folder = next((file.parent for file in staged if file.parent != self.path), self.staging)
         _seal(artefact, folder)
@@ -119,6 +122,15 @@ class Output:
         folder.rename(self.path / INCOMING)
         _move_in(self.path)
         return artefact
+
+    def _fingerprint(self, plan: Plan, hashes: dict[str, str]) -> str:
+        """It covers the artefacts that this one is made from, so whatever depends on this one depends on those too.
+
+        A result that is only mended keeps its fingerprint, which format 1 took without them.
+        """
+        if self.previous and self.previous.sha256 == hashes and not plan.differences(Plan.of(self.previous)):
+            return self.previous.fingerprint
+        return digest([plan.settings, *hashes.items(), *(plan.inputs[name] for name in plan.links)])
 
     def _spare_users_files(self, staged: Sequence[Path]) -> None:
         if self.previous and not self.overwrite:

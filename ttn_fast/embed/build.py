@@ -14,7 +14,7 @@ from ttn_fast.embed.assembly import assemble_images, embed_articles
 from ttn_fast.embed.catalogue import open_catalogue
 from ttn_fast.embed.earlier import check_what_leaves, plan_of_a_picture, reusable_index
 from ttn_fast.embed.index import INPUTS, SKIP_LOG
-from ttn_fast.embed.options import Options
+from ttn_fast.embed.options import IndexSettings, Options
 from ttn_fast.embed.parts import done_parts, drop_damaged_parts
 from ttn_fast.embed.units import Inputs
 from ttn_fast.embed.work import embed_units
@@ -63,8 +63,9 @@ def update_index(
             say(f"{catalogue.repeats:,} files are named more than once, and count once.")
         plan = Plan(options.settings, listed, {"model": model.path})
         earlier = reusable_index(output, plan)
+        is_same = earlier and not plan.differences(Plan.of(earlier))
         retries = earlier and earlier.summary["skipped"] and overwrite and share.of == 1
-        if earlier and not retries and Plan.of(earlier) == plan and (finished := output.up_to_date(plan)):
+        if is_same and not retries and (finished := output.up_to_date(plan)):
             shop.clear(plan_of_a_picture(plan))  # a kill may have come between the manifest and the clearing up
             return finished.summary | {"other_files": inputs.other_files}
 
@@ -113,7 +114,7 @@ def is_plain_index_of(corpus: Path, index: Artefact) -> bool:
     """Whether it holds that corpus alone, embedded with the default options."""
     inputs = Inputs([corpus], index.path, 0)
     return (
-        index.settings == Options().settings
+        IndexSettings.stored(index.settings).by_name() == Options().settings
         and index.inputs["corpora"]["fingerprint"] == _corpora(inputs)
         and index.summary["rows"] == sum(map(len, inputs.corpora.values()))
     )

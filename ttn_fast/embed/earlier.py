@@ -23,11 +23,12 @@ def reusable_index(output: Output, plan: Plan) -> Artefact | None:
         return None
     was = Plan.of(earlier)
     problems = replace(plan, inputs=was.inputs | {"model": plan.inputs["model"]}).differences(was)
-    if damage := earlier.damage("whole" if output.overwrite or was != plan else "quick"):  # its rows are to be copied
+    copies_rows = output.overwrite or plan.differences(was)
+    if damage := earlier.damage("whole" if copies_rows else "quick"):
         problems.append(damage)
     if problems:
         output.refuse_unless_overwriting(problems)
-    return earlier if plan_of_a_picture(was) == plan_of_a_picture(plan) and not damage else None
+    return None if damage or plan_of_a_picture(plan).differences(plan_of_a_picture(was)) else earlier
 
 
 def check_what_leaves(catalogue: Catalogue, output: Output) -> None:

@@ -4,10 +4,23 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ttn_fast.config import Settings, setting
 from ttn_fast.errors import InputError
 from ttn_fast.model.settings import check_layer
 
 _MOST_FPS = 240
+
+
+@dataclass(frozen=True)
+class IndexSettings(Settings):
+    """The options that change the stored vectors, as a manifest names them."""
+
+    section = ""
+
+    layer: str = setting("prob", "The layers, with commas between them.")
+    dtype: str = setting("float32", "What the vectors are stored as.")
+    precision: str = setting("auto", "What the network computes in.")
+    fps: float = setting(1.0, "Frames taken from each second of a video.")
 
 
 @dataclass(frozen=True)
@@ -30,5 +43,4 @@ class Options:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """Those that decide the index."""
-        return {"layer": ",".join(self.layers), "dtype": self.dtype, "precision": self.precision, "fps": self.fps}
+        return IndexSettings(",".join(self.layers), self.dtype, self.precision, self.fps).by_name()

@@ -37,7 +37,7 @@ def save_network(network: Network, weights: dict[str, Tensor], folder: Path) -> 
 
 
 def load_network(model: Artefact) -> Network:
-    weights, settings = model.load(WEIGHTS, load_file), ModelSettings().changed(model.settings)
+    weights, settings = model.load(WEIGHTS, load_file), ModelSettings.stored(model.settings)
     rest = len(weights["fc8.bias"]), model.settings["seed"], measure(model)
     if settings.is_pretrained:
         own = {name.removeprefix("backbone."): weights[name] for name in weights if name.startswith("backbone.")}

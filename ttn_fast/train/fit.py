@@ -1,6 +1,7 @@
 """`ttn train`: set a run up or resume it, and publish its MODEL."""
 
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -48,15 +49,16 @@ class _Folder:
     def __init__(self, training: Training, files: ExitStack) -> None:
         self._training, self._files, source = training, files, training.targets.artefact
         settings = {name: value for name, value in training.settings().items() if name not in resume.FREE_TO_CHANGE}
-        inputs = {"targets": source.fingerprint} | local_fingerprint(training.model)
-        self._plan = Plan(settings, inputs, {"targets": source.path})
+        inputs = {"targets": source.fingerprint, "corpus": source.inputs["corpus"]["fingerprint"]}
+        self._plan = resume.RunPlan(settings, inputs | local_fingerprint(training.model), {"targets": source.path})
 
     def claim(self, out: PathLike, overwrite: bool) -> dict[str, Any] | None:
         """Lock it. If it holds this run, finished, that run's summary."""
-        targets, plan = self._training.targets, self._plan
+        targets = self._training.targets
         reads = [targets.artefact.path, targets.corpus.artefact.path]
         self.output = output = self._files.enter_context(open_output(out, "model", overwrite, reads))
-        if output.previous and Plan.of(output.previous) == plan:
+        self._plan = plan = replace(self._plan, earlier_corpus=resume.corpus_of(output.previous))
+        if output.previous and not plan.differences(Plan.of(output.previous)):
             if damage := output.previous.damage("whole"):
                 say(f"{damage}, so the model is made again, from its checkpoint if it has one.")
             elif finished := output.up_to_date(plan):

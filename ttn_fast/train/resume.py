@@ -1,16 +1,34 @@
 """Whether a MODEL folder's run may go on. Its plan is stored before the first step, long before its manifest."""
 
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ttn_fast.artefact import read_sealed, write_sealed
+from ttn_fast.artefact import Artefact, read_sealed, write_sealed
 from ttn_fast.errors import InputError
 from ttn_fast.model.bundle import RUN
 from ttn_fast.output import Output, Plan
 
 FREE_TO_CHANGE = {"feed.loader", "train.cuda_graph", "train.log_every", "train.checkpoint_every", "train.patience"}
+
+
+@dataclass(frozen=True)
+class RunPlan(Plan):
+    earlier_corpus: str = ""  # for a run of format 1, which did not record it
+
+    def differences(self, earlier: Plan) -> list[str]:
+        settings, inputs = earlier.settings, {"corpus": self.earlier_corpus or self.inputs["corpus"]} | earlier.inputs
+        if "backbone" in self.inputs and "backbone" in inputs:  # a folder counts by its files, wherever it lies
+            settings = settings | {"model.backbone": self.settings["model.backbone"]}
+        return super().differences(Plan(settings, inputs))
+
+
+def corpus_of(model: Artefact | None) -> str:
+    """The fingerprint of its corpus, as long as its targets are where they were."""
+    with suppress(InputError):
+        return model.input("targets").inputs["corpus"]["fingerprint"] if model else ""
+    return ""
 
 
 def started_recipe(folder: Path) -> str | None:
