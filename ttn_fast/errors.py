@@ -1,4 +1,6 @@
-"""The two kinds of failure that users meet as a message, never as a traceback."""
+"""The kinds of failure that users meet as a message, never as a traceback."""
+
+import errno
 
 
 class InputError(ValueError):
@@ -7,6 +9,14 @@ class InputError(ValueError):
 
 class TrainingError(RuntimeError):
     """Training could not go on. The last good checkpoint is still there. Exit status 1."""
+
+
+class FullDiskError(OSError):
+    """What was finished is still there. Exit status 1."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+        self.errno = errno.ENOSPC
 
 
 def diverged(what: str, step: int) -> TrainingError:

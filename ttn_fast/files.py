@@ -1,16 +1,23 @@
 """Single files: the paths that users give, atomic writes, and stamps."""
 
+import errno
 import json
 import os
+import re
+import shutil
 import sqlite3
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from ttn_fast.errors import InputError
+from ttn_fast.errors import FullDiskError, InputError, TrainingError
 
 PathLike = str | os.PathLike[str]
+
+# How SQLite, safetensors and NumPy say it, none of which gives an errno.
+_FULL_DISK = re.compile(r"disk is full|No space left on device|quota exceeded|\d+ requested and \d+ written")
+_NEARLY_FULL = 2**26
 
 
 def sync(path: Path) -> None:
@@ -33,9 +40,10 @@ def atomic(path: Path, scratch: Path | None = None) -> Iterator[Path]:
     """A path to write to, in `scratch` or beside `path`, which replaces `path` once it is whole and on disk."""
     temporary = (scratch or path.parent) / f".{path.name}.partial"
     try:
-        yield temporary
-        sync(temporary)
-        temporary.replace(path)
+        with naming_full_disk(path):
+            yield temporary
+            sync(temporary)
+            temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
 
@@ -45,11 +53,55 @@ def write_json(path: Path, value: Any) -> None:
         temporary.write_text(json.dumps(value, indent=1) + "\n", encoding="utf-8")
 
 
-def scratch_database(path: Path, schema: str) -> closing[sqlite3.Connection]:
+@contextmanager
+def scratch_database(path: Path, schema: str) -> Iterator[sqlite3.Connection]:
     """For what would otherwise grow in memory with the corpus. It is made anew by each run, so it needs no journal."""
-    database = sqlite3.connect(path)
-    database.executescript(f"PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; PRAGMA cache_size = -32000; {schema}")
-    return closing(database)
+    with naming_full_disk(path), closing(sqlite3.connect(path)) as database:
+        try:
+            pragmas = "PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; PRAGMA cache_size = -32000;"
+            database.executescript(f"{pragmas} {schema}")
+            yield database
+        except sqlite3.OperationalError as error:
+            if _is_full_disk(error) and shutil.disk_usage(path.parent).free > _NEARLY_FULL:  # so it was a large sort
+                raise _full_disk(Path(os.getenv("SQLITE_TMPDIR") or os.getenv("TMPDIR") or "/var/tmp")) from None
+            if error.sqlite_errorname.startswith(("SQLITE_IOERR", "SQLITE_CANTOPEN")):  # a quota gives these
+                raise OSError(f"Cannot write {path}: {error}. Check that disk's free space, and your quota.") from None
+            raise
+
+
+@contextmanager
+def naming_full_disk(path: Path) -> Iterator[None]:
+    """However a library reports that there is no room for `path`, the user gets one message."""
+    try:
+        yield
+    except Exception as error:
+        if not (causes := list(filter(_is_full_disk, _chain(error)))):
+            raise
+        named = next((cause for cause in causes if isinstance(cause, FullDiskError)), None)
+        written = getattr(causes[0], "filename2", None) or getattr(causes[0], "filename", None)  # a copy names both
+        full = named or _full_disk(Path(written) if isinstance(written, str) else path)
+        raise TrainingError(str(full)) if isinstance(error, TrainingError) else full from None
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    """Closing a half-written file often fails too, and hides the first failure."""
+    while error:
+        yield error
+        error = error.__context__
+
+
+def _is_full_disk(error: BaseException) -> bool:
+    if isinstance(error, OSError) and error.errno:
+        return error.errno in (errno.ENOSPC, errno.EDQUOT)
+    return not isinstance(error, InputError) and bool(_FULL_DISK.search(str(error)))
+
+
+def _full_disk(path: Path) -> FullDiskError:
+    disk = next(filter(os.path.ismount, [real := path.resolve(), *real.parents]), real.anchor)
+    return FullDiskError(
+        f"No space left on device: the disk at {disk} is full, or your quota there is. "
+        "Free some space, and run the same command again."
+    )
 
 
 def existing(path: PathLike) -> Path:

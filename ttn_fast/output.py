@@ -22,7 +22,7 @@ from ttn_fast.artefact import (
 )
 from ttn_fast.config import completed
 from ttn_fast.errors import InputError
-from ttn_fast.files import PathLike, sync, sync_folder
+from ttn_fast.files import PathLike, naming_full_disk, sync, sync_folder
 from ttn_fast.folders import MARKER
 from ttn_fast.progress import say
 from ttn_fast.threads import map_ahead
@@ -157,15 +157,15 @@ def open_output(
     for source in reads:
         if source.resolve().is_relative_to(path.resolve()):
             raise InputError(f"--out {path} holds the input {source}. Choose a folder of its own.")
-    with _locked(path, wait=shared) as lock:
+    with naming_full_disk(path), _locked(path, wait=shared) as lock:
         _move_in(path)  # a run may have been killed while it published
         before = _names(path)
         output = Output(path, kind, overwrite, _previous(path, kind, overwrite), lock if shared else None)
-        if _marked(path) != kind:
-            (path / MARKER).write_text(kind)
-        shutil.rmtree(output.staging, ignore_errors=True)  # left by a run that was killed
-        output.staging.mkdir()
         try:
+            if _marked(path) != kind:
+                (path / MARKER).write_text(kind)
+            shutil.rmtree(output.staging, ignore_errors=True)  # left by a run that was killed
+            output.staging.mkdir()
             yield output
         finally:
             _move_in(path)

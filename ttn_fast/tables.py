@@ -34,8 +34,8 @@ class TableWriter:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._flush()
-        self._writer.close()
+        with self._writer:
+            self._flush()
 
     def add(self, row: Mapping[str, Any]) -> None:
         texts = {column: storable(row.get(column, "")) for column in self._texts}

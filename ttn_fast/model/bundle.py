@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from ttn_fast.artefact import FORMAT_1, Artefact
-from ttn_fast.files import write_json
+from ttn_fast.files import naming_full_disk, write_json
 from ttn_fast.model.backbones import stored_backbone
 from ttn_fast.model.caffenet import CaffeNet
 from ttn_fast.model.network import Network
@@ -25,7 +25,10 @@ _BACKBONE = "backbone.json"
 def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
     path.touch()
     usual_mode = path.stat().st_mode  # safetensors makes files that only their owner can read
-    save_file({name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, path, {FORMAT_KEY: str(FORMAT_1)})
+    with naming_full_disk(path):  # here already, as the other processes of a run are told only of an OSError
+        save_file(
+            {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, path, {FORMAT_KEY: str(FORMAT_1)}
+        )
     path.chmod(usual_mode)
 
 
