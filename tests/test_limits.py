@@ -144,7 +144,6 @@ def test_a_vast_annotation_is_not_read(tmp_path):
         annotations.read_objects(tmp_path / "a.xml", [], (1, 1))
 
 
-@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 def test_a_phone_s_largest_photograph_is_read():
     Image.new("L", (16_320, 12_240), 90).save(jpeg := io.BytesIO(), "JPEG")
     assert pictures.open_picture(jpeg.getvalue()).getpixel((9, 9)) == (90, 90, 90)

@@ -113,7 +113,6 @@ def test_damaged(content):
         pack_picture(content)
 
 
-@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 @pytest.mark.parametrize("side", [14_500, 60_000])
 def test_too_many_pixels_is_refused_from_the_header(side, tmp_path):
     with pytest.raises(Unusable, match="too large"):

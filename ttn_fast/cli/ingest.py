@@ -1,3 +1,4 @@
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -5,6 +6,9 @@ import click
 
 import ttn_fast
 from ttn_fast.cli import shared
+
+# openpyxl names each style and extension that it passes over. Only the command line may change the process's filters.
+warnings.filterwarnings("ignore", module="openpyxl")
 
 
 @click.command("ingest")

@@ -3,13 +3,15 @@
 import functools
 import io
 import stat
-import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, ImageCms, PngImagePlugin, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
+from ttn_fast.corpus.pillow_limits import own_limits
 from ttn_fast.corpus.settings import IngestSettings
 
 SIDE = 256
@@ -31,11 +33,6 @@ _UPRIGHT = {
     8: Image.Transpose.ROTATE_90,
 }
 
-# Ordinary PNGs carry more compressed metadata than Pillow's 1 MB. Its 64 MB limit on their total stays.
-PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY)
-if Image.MAX_IMAGE_PIXELS:  # Pillow refuses twice this many
-    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS // 2)
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS is checked here
 Image.init()  # plug-ins register themselves, which must not race between threads
 
 
@@ -67,7 +64,7 @@ def original_format(name: str) -> str | None:
 def is_icon(source: Path | bytes) -> bool:
     """By its header. A picture that cannot be opened is none, so that it is reported."""
     try:
-        with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source, formats=_FORMATS) as image:
+        with _opened(source) as image:
             return max(image.size) <= _ICON_PIXELS
     except Exception:
         return False
@@ -91,7 +88,7 @@ def open_picture(
     try:
         if isinstance(source, Path) and not stat.S_ISREG(source.stat().st_mode):
             raise Unusable("missing_image", f"{source} is not a file")
-        with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source, formats=_FORMATS) as image:
+        with _opened(source) as image:
             _check(image, settings, original)
             scale = min(longest / max(image.size), 1)
             width, height = (max(round(side * scale), 1) if longest else SIDE for side in image.size)
@@ -104,16 +101,21 @@ def open_picture(
         raise Unusable("missing_image", f"no file {source!s}") from None
     except UnidentifiedImageError:
         raise Unusable("unreadable_image", f"its content is none of {', '.join(_FORMATS)}") from None
-    except Image.DecompressionBombError:
-        raise Unusable("image_too_large", f"over {MAX_PIXELS:,} pixels") from None
+    except Image.DecompressionBombError as error:
+        raise Unusable("image_too_large", str(error)) from None
     except Exception as error:  # on damaged data, decoders raise almost any type
         raise Unusable("unreadable_image", str(error)) from None
 
 
+@contextmanager
+def _opened(source: Path | bytes) -> Iterator[Image.Image]:
+    file = io.BytesIO(source) if isinstance(source, bytes) else source
+    with own_limits(MAX_PIXELS), Image.open(file, formats=_FORMATS) as image:
+        yield image
+
+
 def _check(image: Image.Image, settings: IngestSettings, original: Original) -> None:
     format, (width, height) = original.format or image.format, original.size or image.size
-    if image.width * image.height > MAX_PIXELS:
-        raise Unusable("image_too_large", f"{image.width}×{image.height} is over {MAX_PIXELS:,} pixels")
     if settings.jpeg_only and format not in ("JPEG", "MPO"):
         raise Unusable("image_not_jpeg", f"{format}, and ingest.jpeg_only is set")
     if min(width, height) < settings.min_side:

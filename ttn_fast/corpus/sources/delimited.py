@@ -1,6 +1,6 @@
 """CSV and TSV as spreadsheets save them: any usual separator, and titles or empty rows above the header."""
 
-import csv
+import importlib.util
 import itertools
 from collections import deque
 from collections.abc import Iterator
@@ -18,6 +18,18 @@ _SEPARATORS = ",\t;|"
 _LONGEST_HEADER = 2**18  # characters
 
 
+def _own_csv() -> Any:
+    """An instance of the standard CSV parser with its own limit on a cell's size, as `csv`'s is the host program's."""
+    spec = importlib.util.find_spec("_csv")
+    assert spec and spec.loader
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    module.field_size_limit(MAX_RECORD)
+    return module
+
+
+csv = _own_csv()
+
+
 def recognises(path: Path, start: bytes) -> bool:
     return path.suffix.lower() in (".csv", ".tsv", ".tab", ".txt", "")
 
@@ -27,7 +39,6 @@ def source(path: Path, options: ReadOptions, scratch: Path) -> Source:
 
 
 def _rows(path: Path, options: ReadOptions) -> Iterator[Row | Dropped]:
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))
     header_line, separator, columns = _find_header(path, options)
     columns.require(path)
     whole_rows = partial(_whole_rows, separator=separator, locate=partial(locate_image, path, options.images))

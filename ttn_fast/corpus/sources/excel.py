@@ -1,7 +1,6 @@
 """An Excel workbook: every sheet that has the needed columns. A formula counts as the value that was saved with it."""
 
 import itertools
-import warnings
 import zipfile
 from collections.abc import Iterator
 from contextlib import closing
@@ -25,9 +24,7 @@ def recognises(path: Path, start: bytes) -> bool:
 
 
 def source(path: Path, options: ReadOptions, scratch: Path) -> Source:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", module="openpyxl")  # of the styles and extensions that it passes over
-        return grouped(_rows(path, options), path, options, scratch)
+    return grouped(_rows(path, options), path, options, scratch)
 
 
 def _rows(path: Path, options: ReadOptions) -> Iterator[Row | Dropped]:
