@@ -76,9 +76,8 @@ def test_captions_join_and_then_equal_texts_merge(tmp_path):
     assert read(path) == [("one\ntwo", ["b.jpg", "c.jpg"]), ("one", ["a.jpg"]), ("", ["d.jpg"]), ("", ["e.jpg"])]
 
 
-@pytest.mark.parametrize("column", ["id", "title"])
-def test_an_id_or_title_identifies_the_article(column, tmp_path):
-    path = table(tmp_path, f"{column},image,text\n7,a.jpg,same\n3,a.jpg,same\n7,b.jpg,same\n7,,more\n")
+def test_an_id_identifies_the_article(tmp_path):
+    path = table(tmp_path, "id,image,text\n7,a.jpg,same\n3,a.jpg,same\n7,b.jpg,same\n7,,more\n")
     assert read(path) == [("same\nmore", ["a.jpg", "b.jpg"]), ("same", ["a.jpg"])]
     assert [article.name for article in items(path)] == ["7", "3"]
 

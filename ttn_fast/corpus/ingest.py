@@ -80,4 +80,6 @@ def describe(summary: dict[str, Any], corpus: Path) -> str:
 def _plan(sources: Sequence[Source], settings: IngestSettings, options: ReadOptions) -> Plan:
     named = settings.by_name() | {"text_only": options.text_only}
     del named["ingest.max_damaged"]  # it changes no content, and a run that it stopped may go on under a higher one
-    return Plan(named, {"source": digest([source.fingerprint for source in sources])})
+    inputs = {"source": digest([source.fingerprint for source in sources])}
+    groupings = [source.grouping for source in sources]
+    return Plan(named, inputs | ({"grouping of rows": digest(groupings)} if any(groupings) else {}))

@@ -92,7 +92,7 @@ class Missing(NamedTuple):
 class Picture:
     name: str
     content: Path | bytes | Stored | Missing
-    credit: dict[str, str] = field(default_factory=dict)  # image_url, license, artist
+    credit: dict[str, str] = field(default_factory=dict)  # image_url, license, artist; a url, if not its article's
     original: Original = Original()  # noqa: RUF009  (a tuple)
 
 
@@ -126,7 +126,8 @@ class Source:
     read: Callable[[Any], Iterable[Item]] | None = None  # None where a piece is a list of items already
     piece_count: int | None = None  # for the progress bar, if it is known
     is_site: bool = False  # its pictures were found in pages, so one that repeats is an icon or a logo
-    advice: str = ""  # what to check, if nothing in it is usable
+    advice: str = ""  # what to check, if too little of it is usable
+    grouping: str = ""  # the rule that made its articles, where format 1's gave others from the same records
 
 
 class Reader(Protocol):
