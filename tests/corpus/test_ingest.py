@@ -181,7 +181,7 @@ def damaged(tmp_path, good, bad, suffix=None):
         (1, 11, None, "auto", 2),
         (108, 12, ".jpg", "auto", 0),
         (107, 12, ".jpg", "auto", 2),
-        (1, 11, ".SVG", "auto", 0),
+        (1, 11, ".SVG", "auto", 2),
         (9, 1, None, 0, 2),
         (1, 11, None, 1, 0),
     ],

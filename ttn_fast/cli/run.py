@@ -29,9 +29,13 @@ def command(as_json: bool, **arguments: Any) -> None:
 
 
 def lines(result: dict[str, Any], out: Path) -> Iterator[str]:
+    from ttn_fast.corpus.ingest import describe
+
     yield from topics.lines(result["topics"])
     yield from train.lines(result["train"])
     yield from embed.lines(result["embed"], out / "index")
+    if result["ingest"]["dropped"]:  # it was said long ago, and has scrolled away
+        yield describe(result["ingest"], out / "corpus")
     example = " ".join(result["topics"]["topics"][0][:2])
     index = shlex.quote(str(out / "index"))
     yield f"Try: ttn search {index} --text {shlex.quote(example)}\n or: ttn serve {index}"

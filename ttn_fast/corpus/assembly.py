@@ -15,7 +15,7 @@ from ttn_fast.artefact import read_sealed, write_sealed
 from ttn_fast.corpus.drops import Damage, DropLog
 from ttn_fast.corpus.parts import Entry, Part
 from ttn_fast.corpus.settings import IngestSettings
-from ttn_fast.corpus.sources.base import Dropped
+from ttn_fast.corpus.sources.base import Dropped, Source
 from ttn_fast.corpus.store import DROP_LOG, CorpusWriter, Place, content_key, shard_name
 from ttn_fast.files import atomic, has_size, scratch_database
 from ttn_fast.progress import Progress
@@ -44,16 +44,21 @@ class NothingUsable(Exception):
 
 
 def assemble(
-    parts: Sequence[Part], folder: Path, scratch: Path, settings: IngestSettings, text_only: bool, has_site: bool
+    sources: Sequence[Source],
+    parts: Sequence[Part],
+    folder: Path,
+    scratch: Path,
+    settings: IngestSettings,
+    text_only: bool,
 ) -> tuple[dict[str, Any], dict[str, int]]:
     """Write the corpus's files into `folder`, or go on doing so. Returns its summary and their sizes."""
     if not (note := folder / ".assembled").exists():
         folder.mkdir(exist_ok=True)
         with scratch_database(scratch / "pictures", _SCHEMA) as database:
             _index(database, parts)
-            if has_site and settings.max_repeats:
+            if any(source.is_site for source in sources) and settings.max_repeats:
                 _find_repeats(database, parts, settings.max_repeats)
-            summary = _write_tables(database, parts, folder, Damage(settings), text_only)
+            summary = _write_tables(database, parts, folder, Damage(settings, sources), text_only)
             _write_shards(database, parts, folder)
         sizes = {file.name: file.stat().st_size for file in sorted(folder.glob("[!.]*"))}
         write_sealed(note, {"summary": summary, "files": sizes})
@@ -61,16 +66,16 @@ def assemble(
     return assembled["summary"], assembled["files"]
 
 
-def _entries(database: sqlite3.Connection, parts: Sequence[Part], label: str) -> Iterator[Entry | Dropped]:
+def _entries(database: sqlite3.Connection, parts: Sequence[Part], label: str) -> Iterator[tuple[int, Entry | Dropped]]:
+    """Each with the number of its source."""
     numbers = itertools.count()
     with Progress(label, len(parts)) as progress:
         for part in parts:
             for entry in part.entries():
                 if isinstance(entry, Entry) and entry.site is not None and _is_copy(database, entry, next(numbers)):
                     detail = "an earlier page has the same text and pictures"
-                    yield Dropped("article", entry.row["name"], entry.row["source"], "repeated_page", detail)
-                else:
-                    yield entry
+                    entry = Dropped("article", entry.row["name"], entry.row["source"], "repeated_page", detail)
+                yield part.source, entry
             progress.advance()
 
 
@@ -99,7 +104,7 @@ def _index(database: sqlite3.Connection, parts: Sequence[Part]) -> None:
 def _find_repeats(database: sqlite3.Connection, parts: Sequence[Part], most: int) -> None:
     """By content, since a saved site has a copy of its logo beside every page."""
     one_more = "ON CONFLICT DO UPDATE SET articles = articles + 1"
-    for entry in _entries(database, parts, "ingest, repeats"):
+    for _, entry in _entries(database, parts, "ingest, repeats"):
         if isinstance(entry, Entry) and entry.site is not None:
             database.execute(f"INSERT INTO sites VALUES (?, 1) {one_more}", [entry.site])
             for content in _contents(database, entry):
@@ -112,13 +117,13 @@ def _write_tables(
 ) -> dict[str, Any]:
     with CorpusWriter(folder) as writer, (folder / DROP_LOG).open("w", encoding="utf-8") as log:
         drops = DropLog(log)
-        for entry in _entries(database, parts, "ingest, tables"):
+        for source, entry in _entries(database, parts, "ingest, tables"):
             if isinstance(entry, Dropped):
-                damage.count(entry.kind == "image", entry)
+                damage.count(source, entry.kind == "image", entry)
                 drops.add(entry)
                 continue
-            damage.count(False)
-            if (images := list(_kept_images(database, entry, writer, drops, damage))) or text_only:
+            damage.count(source, False)
+            if (images := list(_kept_images(database, source, entry, writer, drops, damage))) or text_only:
                 writer.add(entry.row, images)
             else:
                 name, source = entry.row["name"], entry.row["source"]
@@ -130,12 +135,12 @@ def _write_tables(
 
 
 def _kept_images(
-    database: sqlite3.Connection, entry: Entry, writer: CorpusWriter, drops: DropLog, damage: Damage
+    database: sqlite3.Connection, source: int, entry: Entry, writer: CorpusWriter, drops: DropLog, damage: Damage
 ) -> Iterator[tuple[dict[str, str], Place]]:
     for key, row in entry.images:
         content, why, length, shard, start, repeats, is_logged = database.execute(_PICTURE, [key]).fetchone()
         dropped = None if content else Dropped("image", row["name"], entry.row["source"], *json.loads(why))
-        damage.count(True, dropped)
+        damage.count(source, True, dropped)
         if dropped:
             drops.add(dropped)
         elif repeats and entry.site is not None:

@@ -2,15 +2,17 @@
 
 import json
 from collections import Counter
+from collections.abc import Sequence
 from typing import TextIO
 
 from ttn_fast.corpus.pictures import UNREAD_SUFFIXES
 from ttn_fast.corpus.settings import IngestSettings
-from ttn_fast.corpus.sources.base import Dropped
+from ttn_fast.corpus.sources.base import Dropped, Source
 from ttn_fast.corpus.sources.columns import DOWNLOAD_FIRST
 from ttn_fast.errors import InputError
 
 _USUAL_SHARE, _ALWAYS_ALLOWED = 0.1, 10  # what `auto` means
+_LOST = {"missing_image", "unreadable_image", "image_is_a_url", "outside_source", "image_too_large"}
 _WAYS_OUT = {
     "image_is_a_url": DOWNLOAD_FIRST,
     "no_image": "Use `ttn ingest --text-only` for a corpus without pictures.",
@@ -18,39 +20,45 @@ _WAYS_OUT = {
     "repeated_image": "Set ingest.max_repeats=0 to keep such images.",
 }
 
+_Tally = tuple[str, int | None]  # images or records, of one source or of all
+
 
 class Damage:
-    """Images are counted apart from the records that name them."""
+    """The limit holds for each source and for all together. Images are counted apart from the records that name them."""
 
-    def __init__(self, settings: IngestSettings) -> None:
-        self._limit = settings.max_damaged
-        self._seen: Counter[str] = Counter()
-        self._damaged: Counter[str] = Counter()
-        self._first: dict[str, Dropped] = {}
+    def __init__(self, settings: IngestSettings, sources: Sequence[Source]) -> None:
+        self._limit, self._sources = settings.max_damaged, sources
+        self._seen: Counter[_Tally] = Counter()
+        self._damaged: Counter[_Tally] = Counter()
+        self._first: dict[_Tally, tuple[Dropped, Source]] = {}
 
-    def count(self, is_image: bool, dropped: Dropped | None = None) -> None:
+    def count(self, source: int, is_image: bool, dropped: Dropped | None = None) -> None:
         what = "images" if is_image else "records"
-        self._seen[what] += 1
-        if dropped and _is_damaged(dropped):
-            self._damaged[what] += 1
-            self._first.setdefault(what, dropped)
+        for tally in (what, source), (what, None):
+            self._seen[tally] += 1
+            if dropped and _is_damaged(dropped, self._sources[source]):
+                self._damaged[tally] += 1
+                self._first.setdefault(tally, (dropped, self._sources[source]))
 
     def check(self, once_seen: int = 0) -> None:
-        for what, first in self._first.items():
-            seen, damaged = self._seen[what], self._damaged[what]
+        for tally, (first, source) in self._first.items():
+            seen, damaged = self._seen[tally], self._damaged[tally]
             allowed = max(_USUAL_SHARE * seen, _ALWAYS_ALLOWED) if self._limit == "auto" else self._limit * seen
             if seen >= once_seen and damaged > allowed:
+                what = "images are missing or unreadable" if tally[0] == "images" else "records are damaged"
+                advice = source.advice if first.reason == "missing_image" else _WAYS_OUT.get(first.reason, "")
                 raise InputError(
-                    f"{damaged:,} of {seen:,} {what} are damaged, such as {first.name} in {first.source}: "
-                    f"{first.detail}. That is more than ingest.max_damaged ({self._limit}) allows. "
+                    f"{damaged:,} of {seen:,} {what}, such as {first.name} in {first.source}: {first.detail}. "
+                    f"That is more than ingest.max_damaged ({self._limit}) allows. {advice}{' ' * bool(advice)}"
                     "Mend the source, or go on without them: --set ingest.max_damaged=1"
                 )
 
 
-def _is_damaged(item: Dropped) -> bool:
-    if item.reason == "unreadable_image":
-        return not item.name.lower().endswith(UNREAD_SUFFIXES)
-    return item.reason.startswith("malformed_")
+def _is_damaged(item: Dropped, source: Source) -> bool:
+    """A source that lists its pictures promises each. Pages also name many that were never saved, and drawings."""
+    if item.reason in _LOST and source.is_site:
+        return item.reason == "unreadable_image" and not item.name.lower().endswith(UNREAD_SUFFIXES)
+    return item.reason in _LOST or item.reason.startswith("malformed_")
 
 
 class DropLog:

@@ -51,9 +51,8 @@ def ingest(
         if shop.has_company() or not all(part.is_done() for part in parts):
             return {"articles": 0, "images": 0, "dropped": {}, "unfinished": True}
 
-        has_site = any(source.is_site for source in sources)
         try:
-            summary, sizes = assemble(parts, folder / "corpus", shop.scratch, settings, options.text_only, has_site)
+            summary, sizes = assemble(sources, parts, folder / "corpus", shop.scratch, settings, options.text_only)
         except NothingUsable as dropped:
             shop.clear(plan)
             lack = f"{', '.join(map(str, paths))}: no article with {'' if options.text_only else 'a usable image and '}"

@@ -24,7 +24,7 @@ _PICTURES_A_JOB = 16
 _FAIR_SAMPLE = 2000  # records or images, before damage may stop a run early
 
 _Label = tuple[Part, list[Entry | Dropped]]
-_Packed = list[tuple[str, bytes | Dropped]]
+_Packed = tuple[str, bytes | Dropped]  # a picture's key, and what became of it
 
 
 def pack_share(
@@ -39,7 +39,7 @@ def pack_share(
     ):
         for part in done_parts(folder):
             keys.executemany("INSERT OR IGNORE INTO keys VALUES (?)", ([outcome.key] for outcome in part.outcomes()))
-        packer = _Packer(share, folder, settings, text_only, keys, workers, progress)
+        packer = _Packer(share, folder, settings, text_only, keys, workers, progress, Damage(settings, sources))
         packer.pack(sources)
     return packer.parts
 
@@ -54,31 +54,32 @@ class _Packer:
         keys: sqlite3.Connection,
         workers: Workers,
         progress: Progress,
+        damage: Damage,
     ) -> None:
         self._share, self._folder, self._settings, self._text_only = share, folder, settings, text_only
-        self._keys, self._workers, self._progress, self._damage = keys, workers, progress, Damage(settings)
+        self._keys, self._workers, self._progress, self._damage = keys, workers, progress, damage
         self.parts: list[Part] = []
 
     def pack(self, sources: Sequence[Source]) -> None:
         jobs = (job for number, source in enumerate(sources) for job in self._picture_jobs(number, source))
         for (part, entries), results in itertools.groupby(self._workers.run(jobs), lambda result: result[0]):
-            part.write(entries, self._counted(picture for _, packed in results for picture in packed))
+            part.write(entries, self._counted(part, (picture for _, packed in results for picture in packed)))
             for entry in entries:
-                self._damage.count(False, entry if isinstance(entry, Dropped) else None)
+                self._damage.count(part.source, False, entry if isinstance(entry, Dropped) else None)
             self._damage.check(_FAIR_SAMPLE)
             self._progress.advance()
 
-    def _pieces_to_do(self, source: Source) -> Iterator[tuple[Part, Any]]:
+    def _pieces_to_do(self, number: int, source: Source) -> Iterator[tuple[Part, Any]]:
         for piece in source.pieces:
-            self.parts.append(part := Part(self._folder, len(self.parts)))
+            self.parts.append(part := Part(self._folder, len(self.parts), number))
             if self._share.has(part.number) and not part.is_done():
                 yield part, piece
             else:
                 self._progress.advance()
 
-    def _picture_jobs(self, number: int, source: Source) -> Iterator[tuple[_Label, Callable[[], _Packed]]]:
+    def _picture_jobs(self, number: int, source: Source) -> Iterator[tuple[_Label, Callable[[], list[_Packed]]]]:
         """At least one for each piece. A piece with thousands of pictures is neither serial nor held in memory."""
-        pieces = self._pieces_to_do(source)
+        pieces = self._pieces_to_do(number, source)
         if source.read:
             pieces = self._workers.run((part, partial(_read, source.read, piece)) for part, piece in pieces)
         for part, items in pieces:
@@ -101,9 +102,9 @@ class _Packer:
     def _is_new(self, key: str) -> bool:
         return self._keys.execute("INSERT OR IGNORE INTO keys VALUES (?)", [key]).rowcount == 1
 
-    def _counted(self, pictures: Iterable[tuple[str, bytes | Dropped]]) -> Iterator[tuple[str, bytes | Dropped]]:
+    def _counted(self, part: Part, pictures: Iterable[_Packed]) -> Iterator[_Packed]:
         for key, jpeg in pictures:
-            self._damage.count(True, jpeg if isinstance(jpeg, Dropped) else None)
+            self._damage.count(part.source, True, jpeg if isinstance(jpeg, Dropped) else None)
             yield key, jpeg
 
 
@@ -147,7 +148,7 @@ def _image_row(picture: Picture) -> dict[str, str]:
     } | picture.credit
 
 
-def _pack(settings: IngestSettings, pictures: list[tuple[str, Picture, str]]) -> _Packed:
+def _pack(settings: IngestSettings, pictures: list[tuple[str, Picture, str]]) -> list[_Packed]:
     def pack(picture: Picture, source: str) -> bytes | Dropped:
         try:
             if isinstance(content := picture.content, Missing):

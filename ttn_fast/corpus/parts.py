@@ -38,6 +38,7 @@ class Outcome(NamedTuple):
 class Part:
     folder: Path
     number: int
+    source: int = 0  # the number of the one that its piece is from
 
     @property
     def jpegs(self) -> Path:

@@ -65,7 +65,7 @@ class ReadOptions:
 
 @dataclass(frozen=True)
 class Dropped:
-    """A line of the drop log. A reason that starts with `malformed_` counts towards `ingest.max_damaged`."""
+    """A line of the drop log. A reason that starts with `malformed_` always counts towards `ingest.max_damaged`."""
 
     kind: Literal["article", "image", "row", "file"]
     name: str
@@ -125,7 +125,7 @@ class Source:
     pieces: Iterable[Any]
     read: Callable[[Any], Iterable[Item]] | None = None  # None where a piece is a list of items already
     piece_count: int | None = None  # for the progress bar, if it is known
-    is_site: bool = False  # its pictures were found in pages, so one that repeats is an icon or a logo
+    is_site: bool = False  # its pictures were found in pages, so many may be missing, and one that repeats is a logo
     advice: str = ""  # what to check, if too little of it is usable
     grouping: str = ""  # the rule that made its articles, where format 1's gave others from the same records
 

@@ -195,11 +195,12 @@ def _articles(database: sqlite3.Connection, table: Path, locate: Locate) -> Iter
 
 
 def locate_image(table: Path, images: Path | None, name: str) -> Path | Missing:
-    """Where a cell's image is: in `images`, or else beside the table."""
+    """Where a cell's image is: in `images`, or else beside the table. If in neither, where it was looked for first."""
     if re.match(r"(?i)(https?|ftp|s3|gs)://", name):
         return Missing("image_is_a_url", "ingest downloads nothing from a table")
-    if not (images and stamp(path := listed(images, name))):
-        path = listed(table.parent, name)
+    path = listed(images or table.parent, name)
+    if images and not stamp(path) and stamp(beside := listed(table.parent, name)):
+        path = beside
     if is_on_a_drive(name) and not stamp(path):
         return Missing("missing_image", "it is on a Windows drive. Give --images a copy of a folder that it lies in")
     return path.absolute()

@@ -44,7 +44,7 @@ def source(path: Path, options: ReadOptions, scratch: Path) -> Source:
         fingerprint_folder(root),
         in_pieces(_pages(listing, options, scratch), lambda page: len(page.wikitext) if isinstance(page, _Page) else 0),
         partial(_read_piece, root, options),
-        advice="text_dump/ must hold a MediaWiki XML dump, or a file for each article, named <id> or <id>.txt.",
+        advice="images/ must hold the pictures, and text_dump/ a MediaWiki XML dump or an <id>.txt for each article.",
     )
 
 
