@@ -6,16 +6,18 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 from tiny import contents, picture, write_jsonl
 
 import ttn_fast
 from ttn_fast.corpus import packing, store, workers
+from ttn_fast.corpus.parts import Entry, Part
 from ttn_fast.corpus.shares import Share, own_share
 from ttn_fast.corpus.sources import base
 from ttn_fast.corpus.workshop import Workshop
-from ttn_fast.output import open_output
+from ttn_fast.output import Output, open_output
 
 # As users write one, with no `__main__` guard. It kills itself at the `nth` rename of a file that matches `pattern`.
 SCRIPT = """
@@ -50,10 +52,12 @@ def small_pieces(monkeypatch):
 
 @pytest.fixture
 def table(tmp_path):
-    """Ten pieces. Each article has an image of its own, one that others have too, and one that is missing."""
+    """Ten pieces. Each article has an image of its own, one that others have too, and some a missing one."""
     for number in range(40):
         picture(tmp_path / f"{number}.jpg", seed=number)
-    records = [{"text": f"text {n}", "images": [f"{n}.jpg", f"{n % 3}.jpg", "gone.jpg"]} for n in range(40)]
+    records = [{"text": f"text {n}", "images": [f"{n}.jpg", f"{n % 3}.jpg"]} for n in range(40)]
+    for record in records[::4]:
+        record["images"].append("gone.jpg")
     return write_jsonl(tmp_path / "t.jsonl", [{"id": n} | record for n, record in enumerate(records)])
 
 
@@ -163,15 +167,59 @@ def test_unfinished_work_is_neither_mixed_with_other_settings_nor_lost_to_them(t
     assert contents(tmp_path / "out") == unbroken
 
 
-@pytest.mark.parametrize("name", ["0.jpegs", "0.jsonl.zst"])
-def test_a_damaged_part_is_named(name, table, tmp_path, monkeypatch):
-    as_task(monkeypatch, 1, 2)
-    ttn_fast.ingest(table, tmp_path / "out")
-    (file,) = (tmp_path / "out").rglob(name)
+def cut_off(file):
     file.write_bytes(file.read_bytes()[:-20])
+
+
+def flipped(file):
+    content = bytearray(file.read_bytes())
+    content[len(content) // 2] ^= 1
+    file.write_bytes(content)
+
+
+@pytest.mark.parametrize("harm", [cut_off, flipped])
+@pytest.mark.parametrize("names", [["2.jpegs"], ["2.jsonl.zst"], ["0.jpegs", "2.jsonl.zst", "8.jpegs"]], ids=" ".join)
+def test_the_last_process_makes_anothers_damaged_parts_again(
+    names, harm, table, unbroken, decoded, monkeypatch, capsys
+):
+    as_task(monkeypatch, 1, 2)
+    ttn_fast.ingest(table, out := table.with_name("out"))
+    for name in names:
+        harm(next(out.rglob(name)))
     as_task(monkeypatch, 2, 2)
-    with pytest.raises(ttn_fast.InputError, match=f"{name} is missing or damaged"):
-        ttn_fast.ingest(table, tmp_path / "out")
+    decoded.clear()
+    ttn_fast.ingest(table, out)
+    assert contents(out) == unbroken
+    assert "computed again" in capsys.readouterr().err
+    assert len(decoded) <= 20 + 8 * len(names)
+
+
+def test_no_changed_bit_of_a_parts_listing_is_misread(tmp_path):
+    (part := Part(tmp_path, 0)).write([Entry({"text": "A boat lies in the harbour"}, [], None)], [])
+    whole = (listing := tmp_path / "0.jsonl.zst").read_bytes()
+    for place in range(len(whole)):
+        listing.write_bytes(whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :])
+        with pytest.raises(ttn_fast.InputError):
+            list(part.entries())
+
+
+@pytest.mark.parametrize("harm", [flipped, Path.unlink])
+@pytest.mark.parametrize("name", ["images-00001.bin", "articles.parquet", "offsets.npy"])
+def test_damage_between_assembling_and_publishing(name, harm, table, unbroken, monkeypatch):
+    """By then the parts' JPEGs are gone."""
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Output, "publish", Mock(side_effect=KeyboardInterrupt))
+        ttn_fast.ingest(table, out := table.with_name("out"))
+    harm(next(out.rglob(name)))
+    ttn_fast.ingest(table, out)
+    assert contents(out) == unbroken
+
+
+def test_a_disk_that_damages_every_part_is_named(table, monkeypatch):
+    write = Part.write
+    monkeypatch.setattr(Part, "write", lambda part, *rest: (write(part, *rest), flipped(part.jpegs)))
+    with pytest.raises(ttn_fast.InputError, match="Check the disk"):
+        ttn_fast.ingest(table, table.with_name("out"))
 
 
 @pytest.mark.parametrize(

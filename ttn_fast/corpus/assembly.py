@@ -9,14 +9,13 @@ import json
 import sqlite3
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from ttn_fast.artefact import read_sealed, write_sealed
 from ttn_fast.corpus.drops import Damage, DropLog
-from ttn_fast.corpus.parts import Entry, Part
+from ttn_fast.corpus.parts import DamagedParts, Entry, Part
 from ttn_fast.corpus.settings import IngestSettings
 from ttn_fast.corpus.sources.base import Dropped, Source
-from ttn_fast.corpus.store import DROP_LOG, CorpusWriter, Place, content_key, shard_name
+from ttn_fast.corpus.store import DROP_LOG, TABLES, CorpusWriter, Place, content_key, shard_name
 from ttn_fast.files import atomic, has_size, scratch_database
 from ttn_fast.progress import Progress
 
@@ -33,10 +32,20 @@ _REPEATS = """
     SELECT content, sum(uses.articles) FROM uses JOIN sites USING (site) GROUP BY content
     HAVING sum(uses.articles) > ? OR max(uses.articles > max(sites.articles / 2, 2))
 """
+_JPEGS_OF_SHARD = "SELECT part, start, length, content FROM jpegs WHERE shard = ? ORDER BY shard_start"
 _PICTURE = """
     SELECT content, why, length, shard, shard_start, articles, is_logged
     FROM outcomes LEFT JOIN jpegs USING (content) LEFT JOIN repeats USING (content) WHERE key = ?
 """
+
+
+class _Jpeg(NamedTuple):
+    """Where it lies in its part, and its `content_key`."""
+
+    part: int
+    start: int
+    length: int
+    content: str
 
 
 class NothingUsable(Exception):
@@ -46,24 +55,25 @@ class NothingUsable(Exception):
 def assemble(
     sources: Sequence[Source],
     parts: Sequence[Part],
-    folder: Path,
+    folders: Sequence[Path],
     scratch: Path,
     settings: IngestSettings,
     text_only: bool,
-) -> tuple[dict[str, Any], dict[str, int]]:
-    """Write the corpus's files into `folder`, or go on doing so. Returns its summary and their sizes."""
-    if not (note := folder / ".assembled").exists():
-        folder.mkdir(exist_ok=True)
-        with scratch_database(scratch / "pictures", _SCHEMA) as database:
-            _index(database, parts)
-            if any(source.is_site for source in sources) and settings.max_repeats:
-                _find_repeats(database, parts, settings.max_repeats)
-            summary = _write_tables(database, parts, folder, Damage(settings, sources), text_only)
-            _write_shards(database, parts, folder)
-        sizes = {file.name: file.stat().st_size for file in sorted(folder.glob("[!.]*"))}
-        write_sealed(note, {"summary": summary, "files": sizes})
-    assembled = read_sealed(note, f"Delete {scratch.parent}, and ingest again.")
-    return assembled["summary"], assembled["files"]
+) -> tuple[dict[str, Any], list[Path]]:
+    """Write the corpus's files into the first of `folders`. Returns its summary and its files.
+
+    Of a run that was stopped, only the shards are used again: those in any of `folders` that hold the right JPEGs.
+    """
+    if damaged := {part for part in parts if not part.is_readable()}:
+        raise DamagedParts(damaged)
+    folders[0].mkdir(exist_ok=True)
+    with scratch_database(scratch / "pictures", _SCHEMA) as database:
+        _index(database, parts)
+        if any(source.is_site for source in sources) and settings.max_repeats:
+            _find_repeats(database, parts, settings.max_repeats)
+        summary = _write_tables(database, parts, folders[0], Damage(settings, sources), text_only)
+        files = [*(folders[0] / name for name in TABLES), *_write_shards(database, parts, folders)]
+    return summary, sorted(files, key=lambda file: file.name)
 
 
 def _entries(database: sqlite3.Connection, parts: Sequence[Part], label: str) -> Iterator[tuple[int, Entry | Dropped]]:
@@ -136,7 +146,7 @@ def _write_tables(
 
 def _kept_images(
     database: sqlite3.Connection, source: int, entry: Entry, writer: CorpusWriter, drops: DropLog, damage: Damage
-) -> Iterator[tuple[dict[str, str], Place]]:
+) -> Iterator[tuple[dict[str, str], Place, str]]:
     for key, row in entry.images:
         content, why, length, shard, start, repeats, is_logged = database.execute(_PICTURE, [key]).fetchone()
         dropped = None if content else Dropped("image", row["name"], entry.row["source"], *json.loads(why))
@@ -154,22 +164,50 @@ def _kept_images(
                 database.execute(
                     "UPDATE jpegs SET shard = ?, shard_start = ? WHERE content = ?", [shard, start, content]
                 )
-            yield row, Place(shard, start, length)
+            yield row, Place(shard, start, length), content
 
 
-def _write_shards(database: sqlite3.Connection, parts: Sequence[Part], folder: Path) -> None:
+def _write_shards(database: sqlite3.Connection, parts: Sequence[Part], folders: Sequence[Path]) -> list[Path]:
     """A part's JPEGs go as soon as they are in whole shards, so the disk holds only about one shard twice."""
     database.execute("CREATE INDEX in_order ON jpegs (shard, shard_start)")
     last_shard = dict(database.execute("SELECT part, max(shard) FROM jpegs WHERE shard NOTNULL GROUP BY part"))
     count = max(last_shard.values(), default=-1) + 1
-    contents = "SELECT part, start, length, content FROM jpegs WHERE shard = ? ORDER BY shard_start"
+    shards, damaged, still_needed = [], set[Part](), set[int]()
     with Progress("ingest, shards", count) as progress:
         for shard in range(count):
-            (size,) = database.execute("SELECT sum(length) FROM jpegs WHERE shard = ?", [shard]).fetchone()
-            if not has_size(path := folder / shard_name(shard), size):
-                with atomic(path) as temporary, temporary.open("wb") as file:
-                    file.writelines(parts[part].jpeg(*place) for part, *place in database.execute(contents, [shard]))
+            jpegs = [_Jpeg(*row) for row in database.execute(_JPEGS_OF_SHARD, [shard])]
+            paths = [folder / shard_name(shard) for folder in folders]
+            try:
+                shards.append(
+                    next((path for path in paths if _holds(path, jpegs)), None) or _write(paths[0], parts, jpegs)
+                )
+            except DamagedParts as found:  # go on, so that one more pass over the sources mends them all
+                damaged |= found.parts
+                still_needed |= {jpeg.part for jpeg in jpegs}
             for part in parts:
-                if last_shard.get(part.number, 0) == shard:
+                if last_shard.get(part.number, 0) == shard and part.number not in still_needed:
                     part.jpegs.unlink(missing_ok=True)
             progress.advance()
+    if damaged:
+        raise DamagedParts(damaged)
+    return shards
+
+
+def _holds(shard: Path, jpegs: Sequence[_Jpeg]) -> bool:
+    if not has_size(shard, sum(jpeg.length for jpeg in jpegs)):
+        return False
+    with shard.open("rb") as file:
+        return all(content_key(file.read(jpeg.length)) == jpeg.content for jpeg in jpegs)
+
+
+def _write(shard: Path, parts: Sequence[Part], jpegs: Sequence[_Jpeg]) -> Path:
+    damaged = set[Part]()
+    with atomic(shard) as temporary, temporary.open("wb") as file:
+        for part, start, length, content in jpegs:
+            try:
+                file.write(parts[part].jpeg(start, length, content))
+            except DamagedParts:
+                damaged.add(parts[part])
+        if damaged:
+            raise DamagedParts(damaged)
+    return shard

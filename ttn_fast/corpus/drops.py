@@ -24,7 +24,7 @@ _Tally = tuple[str, int | None]  # images or records, of one source or of all
 
 
 class Damage:
-    """The limit holds for each source and for all together. Images are counted apart from the records that name them."""
+    """The limit holds for each source and for all together. Images count apart from the records that name them."""
 
     def __init__(self, settings: IngestSettings, sources: Sequence[Source]) -> None:
         self._limit, self._sources = settings.max_damaged, sources

@@ -9,7 +9,7 @@ from typing import Any
 
 from ttn_fast.artefact import digest
 from ttn_fast.corpus.drops import Damage
-from ttn_fast.corpus.parts import Entry, Part, done_parts
+from ttn_fast.corpus.parts import Entry, Part
 from ttn_fast.corpus.pictures import Unusable, pack_picture
 from ttn_fast.corpus.settings import IngestSettings
 from ttn_fast.corpus.shares import Share
@@ -28,16 +28,25 @@ _Packed = tuple[str, bytes | Dropped]  # a picture's key, and what became of it
 
 
 def pack_share(
-    sources: Sequence[Source], share: Share, folder: Path, scratch: Path, settings: IngestSettings, text_only: bool
+    sources: Sequence[Source],
+    share: Share,
+    folder: Path,
+    held: Iterable[Part],
+    scratch: Path,
+    settings: IngestSettings,
+    text_only: bool,
 ) -> list[Part]:
-    """Write those parts of this share that `folder` lacks. Returns every part of every share."""
+    """Write those parts of this share that `folder` lacks, without the pictures that are `held` already.
+
+    Returns every part of every share.
+    """
     counts = [source.piece_count or 0 for source in sources]
     with (
         scratch_database(scratch / "keys", "CREATE TABLE keys (key TEXT PRIMARY KEY) WITHOUT ROWID") as keys,
         Workers(thread_count()) as workers,
         Progress("ingest, pieces", sum(counts) if all(counts) else None) as progress,
     ):
-        for part in done_parts(folder):
+        for part in filter(Part.is_readable, held):  # the process that assembles mends the others
             keys.executemany("INSERT OR IGNORE INTO keys VALUES (?)", ([outcome.key] for outcome in part.outcomes()))
         packer = _Packer(share, folder, settings, text_only, keys, workers, progress, Damage(settings, sources))
         packer.pack(sources)

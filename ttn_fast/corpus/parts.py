@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from ttn_fast.corpus.checksums import CHECKSUM_BYTES, append_checksum, is_whole
 from ttn_fast.corpus.sources.base import Dropped
 from ttn_fast.corpus.store import content_key
 from ttn_fast.errors import InputError
@@ -60,14 +61,21 @@ class Part:
                 else:
                     outcomes.append(Outcome(key, content_key(jpeg), file.tell(), len(jpeg)))
                     file.write(jpeg)
-        with atomic(self._listing) as temporary, pa.output_stream(temporary.open("wb"), "zstd") as listing:
-            for line in (outcomes, *entries):
-                listing.write(json.dumps(line, default=vars).encode() + b"\n")
+        with atomic(self._listing) as temporary:
+            with pa.output_stream(temporary.open("wb"), "zstd") as listing:
+                for line in (outcomes, *entries):
+                    listing.write(json.dumps(line, default=vars).encode() + b"\n")
+            append_checksum(temporary)
+
+    def discard(self) -> None:
+        self._listing.unlink(missing_ok=True)
+
+    def is_readable(self) -> bool:
+        """Whether its listing is whole. Its JPEGs are checked as they are read."""
+        return is_whole(self._listing)
 
     def outcomes(self) -> list[Outcome]:
-        if (first := next(self._lines(), None)) is None:
-            raise self._damaged(self._listing)
-        return [Outcome(*outcome) for outcome in first]
+        return [Outcome(*outcome) for outcome in next(self._lines())]
 
     def entries(self) -> Iterator[Entry | Dropped]:
         lines = self._lines()
@@ -80,17 +88,21 @@ class Part:
                 file.seek(start)
                 if content_key(jpeg := file.read(length)) == key:
                     return jpeg
-        raise self._damaged(self.jpegs)
+        raise DamagedParts({self})
 
     def _lines(self) -> Iterator[Any]:
-        try:
-            with pa.input_stream(self._listing.open("rb"), "zstd") as listing:
-                yield from map(json.loads, io.BufferedReader(listing))
-        except (OSError, ValueError):
-            raise self._damaged(self._listing) from None
+        if not self.is_readable():
+            raise DamagedParts({self})
+        with pa.input_stream(pa.py_buffer(self._listing.read_bytes()[:-CHECKSUM_BYTES]), "zstd") as listing:
+            yield from map(json.loads, io.BufferedReader(listing))
 
-    def _damaged(self, file: Path) -> InputError:
-        return InputError(f"{file} is missing or damaged. Delete {self.folder.parent}, and ingest again.")
+
+class DamagedParts(InputError):
+    """Ingest packs them again. A user meets this only if that does not help."""
+
+    def __init__(self, parts: set[Part]) -> None:
+        super().__init__(f"What ingest writes into {next(iter(parts)).folder} comes back damaged. Check the disk.")
+        self.parts = parts
 
 
 def done_parts(folder: Path) -> Iterator[Part]:

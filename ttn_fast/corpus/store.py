@@ -3,12 +3,13 @@
 import copy
 import hashlib
 import mmap
+import threading
 from array import array
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import NamedTuple, NoReturn, Self
 
 import numpy as np
 
@@ -16,13 +17,15 @@ from ttn_fast.artefact import MANIFEST, Artefact
 from ttn_fast.errors import InputError
 from ttn_fast.folders import MARKER
 from ttn_fast.tables import TableReader, TableWriter, read_rows
+from ttn_fast.threads import map_ahead
 
 SHARD_BYTES = 2**30
 DROP_LOG = "dropped.jsonl"
 ARTICLE_COLUMNS = ["name", "url", "source", "text"]
 IMAGE_COLUMNS = ["name", "path", "title", "url", "image_url", "license", "artist"]
 
-_ARTICLES, _IMAGES, _OFFSETS = "articles.parquet", "images.parquet", "offsets.npy"
+_ARTICLES, _IMAGES, _OFFSETS, _HASHES = "articles.parquet", "images.parquet", "offsets.npy", "hashes.npy"
+TABLES = [_ARTICLES, DROP_LOG, _HASHES, _IMAGES, _OFFSETS]  # every file but the shards
 _OFFSET_ROW = np.dtype([("article", "<i8"), ("shard", "<i8"), ("start", "<i8"), ("length", "<i8")])
 
 
@@ -42,6 +45,11 @@ def content_key(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:32]
 
 
+def jpeg_hash(jpeg: bytes | memoryview) -> int:
+    """The first 64 bits of its `content_key`."""
+    return int.from_bytes(hashlib.sha256(jpeg).digest()[:8])
+
+
 def is_artefact(path: Path) -> bool:
     """A user's folder may hold a manifest.json of its own."""
     files = (MANIFEST, _OFFSETS, shard_name(0))  # a copy may have lost the hidden marker, and one of these
@@ -49,19 +57,36 @@ def is_artefact(path: Path) -> bool:
 
 
 class Corpus:
+    """Each image is checked against its hash as it is first read. Threads may share the reading.
+
+    Format 1 has no `hashes`, so there the first image that is read from a shard costs a check of the whole shard.
+    """
+
     def __init__(self, artefact: Artefact) -> None:
         self.artefact = artefact
         self.article_count: int = artefact.summary["articles"]
         self.offsets = np.load(artefact.path / _OFFSETS, mmap_mode="r")
-        self.article_of_image: np.ndarray = self.offsets["article"]
+        self.hashes: np.ndarray | None = None  # each image's `jpeg_hash`
+        if _HASHES in artefact.files:
+            self.hashes = np.asarray(np.load(artefact.path / _HASHES, mmap_mode="r"))
+        self._is_checked = np.zeros(len(self.offsets), bool)  # threads that race at worst check an image twice
+        self._checked_files: set[str] = set()
+        self._file_locks = {name: threading.Lock() for name in artefact.files}
+        self._has_read = False
 
     def __len__(self) -> int:
         return len(self.offsets)
+
+    @cached_property
+    def article_of_image(self) -> np.ndarray:
+        self._check_file(_OFFSETS)
+        return self.offsets["article"]
 
     def first(self, count: int) -> Self:
         """A view that has only these images."""
         view = copy.copy(self)
         view.offsets, view.article_of_image = self.offsets[:count], self.article_of_image[:count]
+        view.hashes = None if self.hashes is None else self.hashes[:count]
         vars(view).pop("shards", None)
         return view
 
@@ -72,14 +97,35 @@ class Corpus:
 
     def jpeg(self, image: int) -> bytes:
         _, shard, start, length = self.offsets[image].item()
-        return self.shards[shard][start : start + length]
+        jpeg = self.shards[shard][start : start + length]
+        if not self._is_checked[image]:
+            self._check(image, shard, jpeg)
+        return jpeg
 
     def read_jpeg(self, image: int) -> bytes:
         """For one pass: what `jpeg` has mapped counts as the process's memory from then on."""
-        _, shard, start, length = self.offsets[image].item()
-        with (self.artefact.path / shard_name(shard)).open("rb", buffering=0) as file:
-            file.seek(start)
-            return file.read(length)
+        shard, jpeg = self._read(image)
+        if self.hashes is not None or self._has_read:  # a single thumbnail is not worth a pass over its shard
+            self._check(image, shard, jpeg)
+        self._has_read = True
+        return jpeg
+
+    def verify(self, images: np.ndarray) -> None:
+        """For a reader of `shards`: raises `InputError` if one of these is damaged. Each is checked only once."""
+        for image in images[~self._is_checked[images]].tolist():
+            _, shard, start, length = self.offsets[image].item()
+            self._check(image, shard, memoryview(self.shards[shard])[start : start + length])
+
+    def hash_of(self, image: int) -> int:
+        """One image's `jpeg_hash`, at the cost of reading it at most."""
+        return jpeg_hash(self._read(image)[1]) if self.hashes is None else self.hashes.item(image)
+
+    def hashes_of(self, images: np.ndarray) -> np.ndarray:
+        """Many images' `jpeg_hash`, from data that has been checked."""
+        if self.hashes is None:
+            return np.fromiter(map_ahead(lambda image: jpeg_hash(self.read_jpeg(image)), images), np.uint64)
+        self._check_file(_HASHES)
+        return self.hashes[images]
 
     def will_need(self, images: np.ndarray) -> None:
         """Have the system start reading these. A corpus larger than memory would otherwise stall on each in turn."""
@@ -103,11 +149,42 @@ class Corpus:
 
     @cached_property
     def shards(self) -> list[mmap.mmap]:
+        self._check_file(_OFFSETS)
         shards = []
         for number in range(int(self.offsets["shard"].max()) + 1):
             with (self.artefact.path / shard_name(number)).open("rb") as file:
                 shards.append(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
         return shards
+
+    def _read(self, image: int) -> tuple[int, bytes]:
+        _, shard, start, length = self.offsets[image].item()
+        if not 0 <= start < start + length <= self.artefact.files.get(shard_name(shard), 0):
+            self._refuse(image, shard)
+        with (self.artefact.path / shard_name(shard)).open("rb", buffering=0) as file:
+            file.seek(start)
+            return shard, file.read(length)
+
+    def _check(self, image: int, shard: int, jpeg: bytes | memoryview) -> None:
+        if self.hashes is None:
+            self._check_file(_OFFSETS)
+            self._check_file(shard_name(shard))
+        elif jpeg_hash(jpeg) != self.hashes.item(image):
+            self._refuse(image, shard)
+        self._is_checked[image] = True
+
+    def _refuse(self, image: int, shard: int) -> NoReturn:
+        for table in self.artefact.files.keys() & {_OFFSETS, _HASHES}:  # the fault may be theirs
+            self.artefact.checked_file(table)
+        raise InputError(
+            f"{self.artefact.path / shard_name(shard)} is damaged, at image {image:,}. "
+            "Copy it again, or run `ttn ingest --overwrite`."
+        )
+
+    def _check_file(self, name: str) -> None:
+        with self._file_locks[name]:
+            if name not in self._checked_files:
+                self.artefact.checked_file(name)
+                self._checked_files.add(name)
 
 
 class CorpusWriter:
@@ -117,7 +194,7 @@ class CorpusWriter:
         self._folder, self._files = folder, ExitStack()
         self._articles = self._files.enter_context(TableWriter(folder / _ARTICLES, ARTICLE_COLUMNS))
         self._images = self._files.enter_context(TableWriter(folder / _IMAGES, IMAGE_COLUMNS))
-        self._offsets = array("q")
+        self._offsets, self._hashes = array("q"), array("Q")
         self._last = Place(0, 0, 0)
         self.article_count = self.image_count = 0
 
@@ -128,15 +205,18 @@ class CorpusWriter:
         self._files.close()
         if failure is None:
             np.save(self._folder / _OFFSETS, np.frombuffer(self._offsets, _OFFSET_ROW))
+            np.save(self._folder / _HASHES, np.frombuffer(self._hashes, np.uint64))
 
     def reserve(self, length: int) -> Place:
         shard, end = self._last.shard, self._last.start + self._last.length
         self._last = Place(shard + 1, 0, length) if end and end + length > SHARD_BYTES else Place(shard, end, length)
         return self._last
 
-    def add(self, article: dict[str, str], images: Iterable[tuple[dict[str, str], Place]]) -> None:
-        for row, place in images:
+    def add(self, article: dict[str, str], images: Iterable[tuple[dict[str, str], Place, str]]) -> None:
+        """Each image has its row, its place and its `content_key`."""
+        for row, place, content in images:
             self._offsets.extend([self.article_count, *place])
+            self._hashes.append(int(content[:16], 16))
             self._images.add({"title": article["name"], "url": article["url"], **row})
             self.image_count += 1
         self._articles.add(article)

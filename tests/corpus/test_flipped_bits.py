@@ -1,0 +1,104 @@
+"""A changed bit in the middle of a large file of a CORPUS is noticed as it is first read."""
+
+import hashlib
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from format1.readings import unpacked
+
+from ttn_fast import InputError, artefact
+from ttn_fast.artefact import Artefact
+from ttn_fast.corpus import store
+from ttn_fast.corpus.store import Corpus
+
+READS = {
+    "jpeg": lambda corpus, images: list(map(corpus.jpeg, images)),
+    "read_jpeg": lambda corpus, images: list(map(corpus.read_jpeg, images)),
+    "verify": lambda corpus, images: corpus.verify(np.array(images)),
+}
+
+
+@pytest.fixture(autouse=True)
+def large_files(monkeypatch):
+    monkeypatch.setattr(artefact, "SMALL_FILE", 0)
+
+
+@pytest.fixture
+def folder(work, tmp_path):
+    return shutil.copytree(work / "corpus", tmp_path / "corpus")
+
+
+def opened(folder, check="quick"):
+    return Corpus(Artefact.open(folder, "corpus", check))
+
+
+def flip(file, place):
+    content = bytearray(file.read_bytes())
+    content[place] ^= 1
+    file.write_bytes(content)
+
+
+def test_the_hashes_are_the_start_of_each_images_sha256(folder):
+    corpus = opened(folder)
+    expected = [int(hashlib.sha256(corpus.jpeg(image)).hexdigest()[:16], 16) for image in range(60)]
+    assert (corpus.hashes.dtype, corpus.hashes.tolist()) == (np.uint64, expected)
+
+
+@pytest.mark.parametrize("read", READS)
+def test_only_the_damaged_image_is_refused_and_every_time(read, folder):
+    flip(folder / "images-00000.bin", opened(folder).offsets[30]["start"] + 900)
+    corpus = opened(folder)
+    READS[read](corpus, [29, 31])
+    for _ in range(2):
+        with pytest.raises(InputError, match=r"images-00000\.bin is damaged.*image 30"):
+            READS[read](corpus, [29, 30])
+
+
+def test_threads_check_each_image_once(folder, monkeypatch):
+    hashed, jpeg_hash, corpus = [], store.jpeg_hash, opened(folder)
+    monkeypatch.setattr(store, "jpeg_hash", lambda jpeg: hashed.append(len(jpeg)) or jpeg_hash(jpeg))
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(corpus.verify, np.split(np.arange(60), 12)))
+    corpus.verify(np.arange(60)), corpus.first(9).verify(np.arange(9)), corpus.jpeg(0)
+    assert sorted(hashed) == sorted(corpus.offsets["length"])
+
+
+@pytest.mark.parametrize("byte", [8, 15, 16, 23, 24, 29, 31], ids="byte {}".format)
+@pytest.mark.parametrize("read", READS)
+def test_a_changed_place(byte, read, folder):
+    flip(folder / "offsets.npy", -32 * 30 + byte)
+    with pytest.raises(InputError, match=r"offsets\.npy is damaged"):
+        READS[read](opened(folder, "size"), [30])
+
+
+def test_a_changed_article_number_or_hash(folder):
+    flip(folder / "hashes.npy", -8 * 30)
+    with pytest.raises(InputError, match=r"hashes\.npy is damaged"):
+        opened(folder, "size").jpeg(30)
+    flip(folder / "offsets.npy", -32 * 30)
+    with pytest.raises(InputError, match=r"offsets\.npy is damaged"):
+        opened(folder, "size").article_of_image.tolist()
+
+
+@pytest.mark.parametrize("read", READS)
+def test_format_1_is_checked_a_shard_at_a_time(read, tmp_path):
+    folder = unpacked(tmp_path) / "corpus"
+    flip(shard := folder / "images-00001.bin", shard.stat().st_size // 2)
+    corpus = opened(folder)
+    READS[read](corpus, np.flatnonzero(corpus.offsets["shard"] == 0).tolist())
+    with pytest.raises(InputError, match=r"images-00001\.bin is damaged"):
+        READS[read](corpus, list(range(len(corpus))))
+
+
+def test_one_thumbnail_of_format_1_costs_no_pass_over_its_shard(tmp_path, monkeypatch):
+    corpus = opened(unpacked(tmp_path) / "corpus")
+    monkeypatch.setattr(Artefact, "checked_file", None)
+    assert corpus.read_jpeg(3).startswith(b"\xff\xd8")
+
+
+def test_embedding_stops(ttn, work, folder, tmp_path):
+    flip(folder / "images-00000.bin", opened(folder).offsets[30]["start"] + 40)  # in a quantisation table
+    status, _, err = ttn("embed", work / "model", folder, "--out", tmp_path / "index")
+    assert status == 2 and "images-00000.bin is damaged" in err
