@@ -59,3 +59,12 @@ def test_the_cache_serves_only_the_same_model_and_pictures(work, vector_work, fi
     layouts.saved(files[0], "garden", 0)
     changed = extracted(work, Pictures.of_files(files))["fc7"] != first
     assert changed.any(axis=1).tolist() == [True, False, False]
+
+
+def test_a_flipped_bit_in_the_cache_is_computed_again(work, files, cache, capsys):
+    first = np.array(extracted(work, Pictures.of_files(files))["fc7"])
+    content = bytearray((file := next(cache.glob("*fc7.npy"))).read_bytes())
+    content[303] ^= 64
+    file.write_bytes(content)
+    assert np.array_equal(extracted(work, Pictures.of_files(files))["fc7"], first)
+    assert "computed again" in capsys.readouterr().err

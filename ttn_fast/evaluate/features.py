@@ -1,7 +1,6 @@
 """A set's pictures → frozen features, extracted once and kept as `.npy` files."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -11,10 +10,10 @@ import torch
 from ttn_fast.artefact import FORMAT, Artefact, digest
 from ttn_fast.devices import choose_device, choose_precision, tune_process
 from ttn_fast.embed.encoder import BATCH_SIZE, Encoder
-from ttn_fast.evaluate.cache import cache_folder
+from ttn_fast.evaluate.cache import cache_folder, is_cached, keep
 from ttn_fast.evaluate.datasets.layout import refuse_unreadable
 from ttn_fast.evaluate.pictures import Pictures
-from ttn_fast.files import PathLike, sync
+from ttn_fast.files import PathLike
 from ttn_fast.model.bundle import load_network
 from ttn_fast.model.start import untrained_like
 from ttn_fast.progress import Progress, say
@@ -27,15 +26,14 @@ def extract(
     on, folder = choose_device(device), cache_folder(cache)
     key = digest([FORMAT, model.fingerprint, untrained, choose_precision("auto", on)[0], pictures.fingerprint])
     files = {layer: folder / f"features-{key}-{layer}.npy" for layer in layers}
-    if missing := [layer for layer, file in files.items() if not _is_whole(file, len(pictures))]:
+    if missing := [layer for layer, file in files.items() if not is_cached(file)]:
         encoder = _encoder(model, untrained, on)
         say(f"Embedding {len(pictures):,} pictures{' untrained' * untrained} {encoder.description}.")
         with TemporaryDirectory(prefix=".partial-", dir=folder) as scratch:  # its own, as runs may share a cache
             written = {layer: Path(scratch, layer) for layer in missing}
             _write(encoder, pictures, written)
             for layer, file in written.items():
-                sync(file)
-                file.replace(files[layer])
+                keep(file, files[layer])
     return {layer: np.load(file, mmap_mode="r") for layer, file in files.items()}
 
 
@@ -61,12 +59,3 @@ def _write(encoder: Encoder, pictures: Pictures, files: dict[str, Path]) -> None
                     file.write(rows.astype("<f4").tobytes())
             progress.advance(len(entries))
     refuse_unreadable(unreadable, len(pictures))
-
-
-def _is_whole(file: Path, rows: int) -> bool:
-    with suppress(OSError, ValueError, EOFError):
-        if len(np.lib.format.open_memmap(file, mode="r")) == rows:
-            return True
-    if file.exists():
-        say(f"{file} is damaged, so it is computed again.")
-    return False

@@ -95,7 +95,9 @@ def test_selective_search_finds_the_objects_and_is_cached(voc, tmp_path, monkeyp
     first = proposals.searched(scenes, tmp_path)
     assert proposal_recall(first, [scene.objects for scene in scenes]) == 100
     assert first[0].amax(0)[2:].tolist() == [WIDTH, HEIGHT]
-    next(tmp_path.glob("proposals-*/*.npy")).write_bytes(b"cut off")
+    cut_off, flipped, _ = tmp_path.glob("proposals-*/*.npy")
+    cut_off.write_bytes(b"cut off")
+    flipped.write_bytes((content := flipped.read_bytes())[:139] + bytes([content[139] ^ 1]) + content[140:])
     assert all(map(torch.equal, proposals.searched(scenes, tmp_path), first))
     monkeypatch.setattr(proposals, "_selective_search", None)
     assert all(map(torch.equal, proposals.searched(scenes, tmp_path), first))

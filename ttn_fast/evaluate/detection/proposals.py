@@ -1,9 +1,7 @@
 """Where objects may be, from the pixels alone: OpenCV's selective search, or the files that came with Fast R-CNN."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import numpy as np
 import torch
@@ -13,13 +11,13 @@ from torch import Tensor
 from ttn_fast.artefact import FORMAT
 from ttn_fast.corpus.pictures import open_picture
 from ttn_fast.errors import InputError
+from ttn_fast.evaluate.cache import cached_array
 from ttn_fast.evaluate.datasets.layout import find_root, some
 from ttn_fast.evaluate.detection.boxes import from_voc
 from ttn_fast.evaluate.detection.scenes import Scene
 from ttn_fast.evaluate.tuning.reading import read_all
 from ttn_fast.extras import extra_command
-from ttn_fast.files import PathLike, atomic
-from ttn_fast.progress import say
+from ttn_fast.files import PathLike
 
 _MAT_FILES = ["voc_2007_trainval.mat", "voc_2007_test.mat"]
 
@@ -31,15 +29,7 @@ def searched(scenes: Sequence[Scene], cache: Path) -> list[Tensor]:
     (folder := cache / f"proposals-{FORMAT}").mkdir(exist_ok=True)
 
     def boxes(scene: Scene) -> Tensor:
-        file = folder / f"{scene.checksum}.npy"
-        with suppress(OSError, ValueError, EOFError):
-            return torch.from_numpy(np.load(file))
-        if file.exists():
-            say(f"{file} is damaged, so it is computed again.")
-        found = _selective_search(scene)
-        with TemporaryDirectory(dir=folder) as scratch, atomic(file, Path(scratch)) as path, path.open("wb") as out:
-            np.save(out, found)
-        return torch.from_numpy(found)
+        return torch.from_numpy(cached_array(folder / f"{scene.checksum}.npy", lambda: _selective_search(scene)))
 
     return list(read_all("selective search", boxes, scenes, [scene.file for scene in scenes]))
 
