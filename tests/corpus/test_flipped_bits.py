@@ -52,7 +52,7 @@ def test_only_the_damaged_image_is_refused_and_every_time(read, folder):
     corpus = opened(folder)
     READS[read](corpus, [29, 31])
     for _ in range(2):
-        with pytest.raises(InputError, match=r"images-00000\.bin is damaged.*image 30"):
+        with pytest.raises(InputError, match=r"image 30.*images-00000\.bin is damaged"):
             READS[read](corpus, [29, 30])
 
 

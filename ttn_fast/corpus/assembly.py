@@ -136,8 +136,10 @@ def _write_tables(
             if (images := list(_kept_images(database, source, entry, writer, drops, damage))) or text_only:
                 writer.add(entry.row, images)
             else:
-                name, source = entry.row["name"], entry.row["source"]
-                drops.add(Dropped("article", name, source, "no_usable_image", "all its images were dropped"))
+                row = entry.row
+                drops.add(
+                    Dropped("article", row["name"], row["source"], "no_usable_image", "all its images were dropped")
+                )
     if not writer.article_count:
         raise NothingUsable(drops.explain())
     damage.check()

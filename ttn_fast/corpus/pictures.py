@@ -71,10 +71,13 @@ def is_icon(source: Path | bytes) -> bool:
 
 
 def pack_picture(source: Path | bytes, settings: IngestSettings = _NO_FILTERS, original: Original = _ITSELF) -> bytes:
-    """The picture as a corpus stores it: a baseline 4:2:0 JPEG, which every hardware decoder takes."""
-    packed = io.BytesIO()
-    picture = open_picture(source, settings, original)
-    picture.save(packed, "JPEG", quality=settings.quality, subsampling="4:2:0", comment=b"")
+    """The picture as a corpus stores it."""
+    return as_stored(open_picture(source, settings, original), settings.quality)
+
+
+def as_stored(picture: Image.Image, quality: int) -> bytes:
+    """A baseline 4:2:0 JPEG, which every hardware decoder takes."""
+    picture.save(packed := io.BytesIO(), "JPEG", quality=quality, subsampling="4:2:0", comment=b"")
     return packed.getvalue()
 
 

@@ -82,6 +82,11 @@ class Corpus:
         self._check_file(_OFFSETS)
         return self.offsets["article"]
 
+    @property
+    def quality(self) -> int:
+        """Of its JPEGs."""
+        return self.artefact.settings["ingest.quality"]
+
     def first(self, count: int) -> Self:
         """A view that has only these images."""
         view = copy.copy(self)
@@ -176,7 +181,7 @@ class Corpus:
         for table in self.artefact.files.keys() & {_OFFSETS, _HASHES}:  # the fault may be theirs
             self.artefact.checked_file(table)
         raise InputError(
-            f"{self.artefact.path / shard_name(shard)} is damaged, at image {image:,}. "
+            f"The corpus is damaged at image {image:,}: {self.artefact.path / shard_name(shard)} is damaged or edited. "
             "Copy it again, or run `ttn ingest --overwrite`."
         )
 

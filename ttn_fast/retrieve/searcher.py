@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import threading
+from collections.abc import Iterator
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,6 +14,7 @@ import numpy as np
 from ttn_fast.embed.model import new_encoder
 from ttn_fast.errors import InputError
 from ttn_fast.files import PathLike
+from ttn_fast.retrieve.copies import Copies
 from ttn_fast.retrieve.nearest import Nearest
 from ttn_fast.retrieve.open_index import OpenIndex
 from ttn_fast.topics.text_model import measure, require_text
@@ -23,7 +26,7 @@ if TYPE_CHECKING:
 
 Answer = dict[str, Any]
 
-_COLUMNS = ("name", "row", "path", "time", "title", "url", "image_url", "license", "artist")
+_COLUMNS = ("name", "row", "path", "time", "title", "url", "image_url", "license", "artist", "distance")
 
 
 class Searcher:
@@ -31,12 +34,14 @@ class Searcher:
 
     An answer holds the `measure`, the `results` and, unless a layer other than `prob` was searched, the query's
     `topics` as a list of weights. A result has its `distance`, its `row` number and the columns that are not empty.
+    A picture that the index holds several times is one result, with its nearest row.
     A `device` that names a GPU searches by KL there. Without `keep`, nothing stays prepared for the next query.
     """
 
     def __init__(self, index: PathLike | OpenIndex, *, device: str = "auto", keep: bool = True) -> None:
         self._index = index if isinstance(index, OpenIndex) else OpenIndex(index)
         self._device, self._lock, gpu = device, threading.Lock(), _named_gpu(device)
+        self._copies = Copies(self._index)
         self._nearest = {
             (name, layer): Nearest(vectors, self._measure(layer), gpu, keep)
             for (name, layer), vectors in self._index.vectors.items()
@@ -70,7 +75,7 @@ class Searcher:
     def by_row(
         self, row: int, *, of: str = "images", k: int = 10, find: str = "images", layer: str | None = None
     ) -> Answer:
-        """More like one of the index's own images or articles, which is itself left out."""
+        """More like one of the index's own images or articles, which is itself left out, with its copies."""
         layer = self._layer(find, self._layer(of, layer) if of == "articles" else layer)
         vectors = self._index.vectors[of, self._layer(of, layer)]
         self._index.rows([row], of)  # refuses one that it lacks
@@ -83,12 +88,29 @@ class Searcher:
         """Between a text and an image it is always KL(text ‖ image), whichever is the query."""
         if k < 1:
             raise InputError(f"-k must be 1 or more, not {k}.")
-        with self._lock:  # one search takes every core
-            distances, rows = self._nearest[find, layer].search(query, k + (without is not None), reverse)
-        hits = zip(self._index.rows(rows, find), distances, strict=True)
-        results = [_result(row, far) for row, far in hits if row["row"] != without]
+        itself = [] if without is None else self._index.rows([without], find)
+        others = (hit for hit in self._hits(query, k + len(itself), find, layer, reverse) if hit["row"] != without)
+        hits: Iterator[dict[str, Any]] = itertools.chain(itself, others)
+        if find == "images":
+            hits = self._copies.first_of_each(hits, layer)
+        results = list(map(_result, itertools.islice(hits, len(itself), len(itself) + min(k, self._index.count(find)))))
         topics = {"topics": query.tolist()} if layer == "prob" else {}
-        return {"measure": self._measure(layer), "results": results[:k]} | topics | self._index.model.provenance
+        return {"measure": self._measure(layer), "results": results} | topics | self._index.model.provenance
+
+    def _hits(self, query: np.ndarray, k: int, find: str, layer: str, reverse: bool) -> Iterator[dict[str, Any]]:
+        """Every row with its `distance`, nearest first. It searches further only once copies have used up twice `k`."""
+        given, asked = set[int](), 2 * k
+        while True:
+            with self._lock:  # one search takes every core
+                distances, rows = self._nearest[find, layer].search(query, asked, reverse)
+            fresh = {row: distance for row, distance in zip(rows, distances, strict=True) if row not in given}
+            given.update(fresh)
+            numbers = iter(fresh)
+            while some := list(itertools.islice(numbers, max(k, asked // 8))):
+                yield from (row | {"distance": fresh[row["row"]]} for row in self._index.rows(some, find))
+            if len(rows) < asked:
+                return
+            asked *= 8
 
     def _layer(self, find: str, layer: str | None) -> str:
         if find not in ("images", "articles"):
@@ -118,9 +140,9 @@ class Searcher:
         return new_encoder(self._index.model, self._device, self._index.artefact.settings["precision"], loader="cpu")
 
 
-def _result(row: dict[str, Any], distance: float) -> dict[str, Any]:
+def _result(hit: dict[str, Any]) -> dict[str, Any]:
     """Without the columns that only updating the index needs."""
-    return {column: row[column] for column in _COLUMNS if column in row} | {"distance": distance}
+    return {column: hit[column] for column in _COLUMNS if column in hit}
 
 
 def _named_gpu(name: str) -> torch.device | None:
