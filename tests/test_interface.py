@@ -45,7 +45,7 @@ COMMANDS = {
     "search": "lda/index --text boat",
     "serve": "lda/index --port 0",
     "annotate": "lda/model query.png",
-    "eval pairs": "lda/model corpus",
+    "eval pairs": "lda/model {source}",
     "eval wikipedia": "lda/model wikipedia --cache cache",
     "eval voc-svm": "lda/model voc --layer fc7 --cache cache",
     "eval sun397": "lda/model sun397 --layer fc7 --cache cache",

@@ -53,5 +53,13 @@ def test_unseen_pairs(work, tmp_path):
     )
 
 
-def test_a_corpus_scores_as_its_source(work, source):
-    assert ttn_fast.evaluate_pairs(work / "model", work / "corpus") == ttn_fast.evaluate_pairs(work / "model", source)
+def test_a_corpus_scores_as_its_source(work, tmp_path):
+    ttn_fast.ingest(source := draw_corpus(tmp_path / "source", 12, seed=1), corpus := tmp_path / "corpus")
+    assert ttn_fast.evaluate_pairs(work / "model", corpus) == ttn_fast.evaluate_pairs(work / "model", source)
+
+
+def test_a_picture_in_two_articles_is_one_candidate_and_right_for_both(work, tmp_path):
+    rows = read_jsonl(table := draw_corpus(tmp_path, 6, seed=1))
+    shared = [{"id": text, "text": text, "image": rows[0]["image"]} for text in ("boat", "planet", "pine")]
+    result = ttn_fast.evaluate_pairs(work / "model", write_jsonl(table, shared))
+    assert (result["text_to_image"]["recall_at_1"], result["image_to_text"]["recall_at_1"]) == (100, 100)

@@ -46,7 +46,7 @@ def _add_task(name: str, help: str, *options: shared.Decorator) -> None:
 def pairs(as_json: bool, **arguments: Any) -> None:
     """Rank each article's own image among all, and the reverse.
 
-    DATA is a SOURCE or a CORPUS that the model has not seen.
+    DATA is a SOURCE or a CORPUS. Pictures that the model was trained on are left out.
     """
     result = ttn_fast.evaluate_pairs(**arguments)
     shared.show(result, as_json, lines(result))
@@ -102,3 +102,4 @@ def lines(result: dict[str, Any]) -> Iterator[str]:
     if result["dropped"]:
         counts = ", ".join(f"{count:,} {reason}" for reason, count in result["dropped"].items())
         yield f"Not scored: {counts}. `ttn ingest` on this data logs each one."
+    yield from result["notes"]

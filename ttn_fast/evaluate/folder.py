@@ -31,12 +31,16 @@ def evaluate_folder(
     """Cross-validate SVMs on each layer's frozen features. `data` has a sub-folder of pictures for each class."""
     seed = checked_seed(seed)
     folder, probe = Folder(data), Probe(model, layers, join, untrained, cache, device)
-    labels, sizes = folder.labels, np.bincount(folder.labels)
+    labels = folder.labels[folder.distinct]
+    sizes, copies = np.bincount(labels), len(folder.labels) - len(labels)
     # Dealt out like cards, a class at a time, so that every fold leaves some of each class to fit on.
     shuffled = np.random.default_rng(seed).permutation(len(labels))
     dealt, folds = shuffled[np.argsort(labels[shuffled], kind="stable")], min(_FOLDS, len(labels))
 
-    def hits(rows: svm.Rows) -> np.ndarray:
+    def hits(all_rows: svm.Rows) -> np.ndarray:
+        def rows(pictures: np.ndarray) -> np.ndarray:
+            return all_rows(folder.distinct[pictures])
+
         predicted = np.empty_like(labels)
         for test in (dealt[fold::folds] for fold in range(folds)):
             predicted[test] = svm.classify_holding_out(rows, labels, dealt[~np.isin(dealt, test)], test)
@@ -45,6 +49,7 @@ def evaluate_folder(
     found = probe.judge(Pictures.of_files(folder.pictures), hits)
     scores, of_untrained = found.scores(lambda each: 100 * each.mean())
     notes = [f"Always naming the largest class would score {100 * sizes.max() / len(labels):.1f}.", *probe.notes]
+    notes += [f"Passed over, as copies of others in their class: {copies:,} pictures."] if copies else []
     notes += [f"Passed over, as not pictures: {folder.other_files:,} files."] if folder.other_files else []
     notes += [f"Passed over, as they hold no picture: {some(folder.empty_folders)}."] if folder.empty_folders else []
     return Result(

@@ -1,10 +1,10 @@
 """`ttn eval pairs`: do unseen articles and their own images find each other?"""
 
-from collections.abc import Iterable
-from contextlib import suppress
+import itertools
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -18,10 +18,13 @@ from ttn_fast.embed.encoder import Encoder
 from ttn_fast.embed.inputs import Entry, corpus_entries
 from ttn_fast.embed.model import new_encoder
 from ttn_fast.errors import InputError
+from ttn_fast.evaluate.overlap import Overlap
 from ttn_fast.evaluate.ranks import pair_ranks, scores
 from ttn_fast.files import PathLike, as_paths
-from ttn_fast.progress import Progress, say
+from ttn_fast.progress import Progress
 from ttn_fast.topics.text_model import TextModel
+
+T = TypeVar("T")
 
 
 def evaluate_pairs(
@@ -35,45 +38,57 @@ def evaluate_pairs(
     images: PathLike | None = None,
     device: str = "auto",
 ) -> dict[str, Any]:
-    """Rank each article's own image among all the images of `data`, a SOURCE or a CORPUS, and the reverse."""
+    """Rank each article's own image among all the images of `data`, a SOURCE or a CORPUS, and the reverse.
+
+    Images that the model was trained on are left out, and so are the articles that have no other.
+    """
     trained, paths = Artefact.open(model, "model"), as_paths(data)
-    encoder = new_encoder(trained, device, "auto")
+    encoder, text_model, overlap = new_encoder(trained, device, "auto"), TextModel.of(trained), Overlap(trained)
     with TemporaryDirectory(prefix="ttn-pairs-") as scratch:
         if len(paths) == 1 and is_artefact(paths[0]):
             corpus = Artefact.open(paths[0], "corpus")
         else:
             options = ReadOptions(format, text_column, image_column, encoding, images=Path(images) if images else None)
-            ingest(paths, scratch, IngestSettings(), options, overwrite=False)
+            ingest(paths, scratch, IngestSettings(quality=overlap.quality), options, overwrite=False)
             corpus = Artefact.open(scratch, "corpus")
-        with suppress(InputError):  # a model may have moved away from its corpus
-            if trained.input("targets").inputs["corpus"]["fingerprint"] == corpus.fingerprint:
-                say("The model was trained on this data, so these scores flatter it.")
-        return _score(encoder, TextModel.of(trained), Corpus(corpus).require_images()) | trained.provenance
+        pairs = Corpus(corpus).require_images()
+        unseen = overlap.unseen_images(pairs)
+        left_out = {"images_trained_on": len(pairs) - len(unseen), "images_unchecked": overlap.unchecked}
+        return _score(encoder, text_model, pairs, unseen) | left_out | {"notes": overlap.notes} | trained.provenance
 
 
-def _score(encoder: Encoder, text_model: TextModel, corpus: Corpus) -> dict[str, Any]:
+def _score(encoder: Encoder, text_model: TextModel, corpus: Corpus, scored: np.ndarray) -> dict[str, Any]:
+    """Of the images with those numbers, and their articles."""
+
     def refuse(entry: Entry, why: Unusable) -> None:
         raise InputError(f"{entry.row['name']}: {why}. Ingest the source again.")
 
-    topics, known = zip(*text_model.embed_articles(corpus.texts()), strict=True)
+    articles, article_of_pair = np.unique(corpus.article_of_image[scored], return_inverse=True)
+    _, first, copy_of = np.unique(corpus.hashes_of(scored), return_index=True, return_inverse=True)
+    distinct, image_of_pair = np.unique(scored[first[copy_of]], return_inverse=True)  # or a picture ties with its copy
+    topics, known = zip(*text_model.embed_articles(_only(articles, corpus.texts(), corpus.article_count)), strict=True)
     texts, has_words, images = np.concatenate(topics), np.concatenate(known), []
     if not has_words.any():
         raise InputError("No article has a word that the model knows. Use data in the language that it was trained on.")
-    with Progress("embed", len(corpus)) as progress:
-        for entries, vectors in encoder.encode(corpus_entries(corpus), "prob", refuse):
+    with Progress("embed", len(distinct)) as progress:
+        for entries, vectors in encoder.encode(_only(distinct, corpus_entries(corpus), len(corpus)), "prob", refuse):
             images.append(vectors)
             progress.advance(len(entries))
 
-    text_ranks, image_ranks = pair_ranks(
-        texts, np.concatenate(images), corpus.article_of_image, text_model.space.measure
-    )
+    measure = text_model.space.measure
+    text_ranks, image_ranks = pair_ranks(texts, np.concatenate(images), article_of_pair, measure, image_of_pair)
+    image_ranks = image_ranks[image_of_pair]
     # Search would refuse these texts, so their pairs come last.
-    text_ranks[~has_words], image_ranks[~has_words[corpus.article_of_image]] = len(corpus), len(texts)
+    text_ranks[~has_words], image_ranks[~has_words[article_of_pair]] = len(scored), len(texts)
     return {
         "text_to_image": scores(text_ranks),
         "image_to_text": scores(image_ranks),
         "articles": len(texts),
-        "images": len(corpus),
+        "images": len(scored),
         "articles_without_known_words": int((~has_words).sum()),
         "dropped": corpus.artefact.summary["dropped"],
     }
+
+
+def _only(numbers: np.ndarray, items: Iterable[T], count: int) -> Iterator[T]:
+    return itertools.compress(items, np.isin(np.arange(count), numbers))

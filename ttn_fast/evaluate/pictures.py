@@ -10,34 +10,52 @@ from typing import Self
 import numpy as np
 from PIL import Image
 
+from ttn_fast.artefact import FORMAT, digest
 from ttn_fast.corpus.pictures import pack_picture
+from ttn_fast.corpus.settings import IngestSettings
 from ttn_fast.corpus.sources.fingerprints import fingerprint_files
-from ttn_fast.embed.inputs import Entry, file_entry
+from ttn_fast.corpus.store import jpeg_hash
+from ttn_fast.embed.inputs import Entry
+from ttn_fast.evaluate.cache import cache_folder, cached_array
+from ttn_fast.evaluate.tuning.reading import read_all
+from ttn_fast.files import PathLike
 
 
 @dataclass(frozen=True)
 class Pictures:
     """In the order of the features' rows."""
 
-    entries: list[Entry]
+    names: list[str]
+    originals: Sequence[Path | np.ndarray]
     fingerprint: str
 
     @classmethod
     def of_files(cls, files: Sequence[Path]) -> Self:
-        return cls(list(map(file_entry, files)), _fingerprint(files))
+        return cls(list(map(str, files)), files, _fingerprint(files))
 
     @classmethod
     def of_arrays(cls, arrays: dict[Path, np.ndarray]) -> Self:
         """Each file's uint8 RGB `[pictures, height, width, 3]`."""
-        entries = [
-            Entry({"name": f"{file}[{row}]"}, partial(_packed, pixels))
-            for file, array in arrays.items()
-            for row, pixels in enumerate(array)
-        ]
-        return cls(entries, _fingerprint(arrays))
+        names = [f"{file}[{row}]" for file, array in arrays.items() for row in range(len(array))]
+        return cls(names, [pixels for array in arrays.values() for pixels in array], _fingerprint(arrays))
 
     def __len__(self) -> int:
-        return len(self.entries)
+        return len(self.names)
+
+    @property
+    def entries(self) -> list[Entry]:
+        pairs = zip(self.names, self.originals, strict=True)
+        return [Entry({"name": name}, partial(_packed, original, IngestSettings())) for name, original in pairs]
+
+    def hashes(self, quality: int, cache: PathLike | None) -> np.ndarray:
+        """Each one's `jpeg_hash` in a corpus of that quality."""
+        settings = IngestSettings(quality=quality)
+
+        def compute() -> np.ndarray:
+            jpegs = read_all("hashes", lambda original: _packed(original, settings), self.originals, self.names)
+            return np.fromiter(map(jpeg_hash, jpegs), np.uint64)
+
+        return cached_array(cache_folder(cache) / f"hashes-{digest([FORMAT, self.fingerprint, quality])}.npy", compute)
 
 
 def _fingerprint(files: Iterable[Path]) -> str:
@@ -45,7 +63,8 @@ def _fingerprint(files: Iterable[Path]) -> str:
     return fingerprint_files(Path(paths[0].anchor), paths)
 
 
-def _packed(pixels_HWC: np.ndarray) -> bytes:
-    file = io.BytesIO()
-    Image.fromarray(pixels_HWC).save(file, "BMP")
-    return pack_picture(file.getvalue())
+def _packed(original: Path | np.ndarray, settings: IngestSettings) -> bytes:
+    if isinstance(original, Path):
+        return pack_picture(original, settings)
+    Image.fromarray(original).save(file := io.BytesIO(), "BMP")
+    return pack_picture(file.getvalue(), settings)

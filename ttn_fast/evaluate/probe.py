@@ -10,6 +10,7 @@ from ttn_fast.artefact import Artefact
 from ttn_fast.errors import InputError
 from ttn_fast.evaluate.datasets.layout import some
 from ttn_fast.evaluate.features import extract
+from ttn_fast.evaluate.overlap import Overlap
 from ttn_fast.evaluate.pictures import Pictures
 from ttn_fast.evaluate.svm import Rows
 from ttn_fast.files import PathLike, as_paths, existing, storable
@@ -71,7 +72,10 @@ class Probe:
             return found
 
         of_untrained = judged(True) if self._untrained else None  # first, as it may be refused
-        return Judged(judged(False), of_untrained)
+        found = Judged(judged(False), of_untrained)
+        for model in (source for source in self._sources if isinstance(source, Artefact)):
+            self.notes += Overlap(model).count(pictures, self._cache)
+        return found
 
 
 def _chosen(layers: str | Iterable[str], models: list[Artefact]) -> list[str]:

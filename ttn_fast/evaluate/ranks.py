@@ -10,21 +10,30 @@ _TIE = 1e-9  # a matrix product may round equal rows differently
 
 
 def pair_ranks(
-    texts_AK: np.ndarray, images_IK: np.ndarray, article_of_image: np.ndarray, measure: str = "kl"
+    texts_AK: np.ndarray,
+    images_IK: np.ndarray,
+    article_of_pair: np.ndarray,
+    measure: str = "kl",
+    image_of_pair: np.ndarray | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """From 1: each article's rank of its nearest own image, and each image's rank of its article."""
+    """From 1: each article's rank of its nearest own image, and each image's rank of its nearest own article.
+
+    Without `image_of_pair`, each image is in one pair, and in the pairs' order.
+    """
+    image_of_pair = np.arange(len(images_IK)) if image_of_pair is None else image_of_pair
     own_terms, texts, images = _terms(texts_AK, images_IK, measure)
-    of_pairs = own_terms[article_of_image] - (texts[article_of_image] * images).sum(axis=1)
-    nearest_own = np.full(len(texts), np.inf)
-    np.minimum.at(nearest_own, article_of_image, of_pairs)
+    of_pairs = own_terms[article_of_pair] - (texts[article_of_pair] * images[image_of_pair]).sum(axis=1)
+    nearest_image, nearest_text = np.full(len(texts), np.inf), np.full(len(images), np.inf)
+    np.minimum.at(nearest_image, article_of_pair, of_pairs)
+    np.minimum.at(nearest_text, image_of_pair, of_pairs)
 
     text_ranks, image_ranks = np.empty(len(texts), np.int64), np.zeros(len(images), np.int64)
     at_once = max(1, _DISTANCES_AT_ONCE // len(images))
     for start in range(0, len(texts), at_once):
         some = slice(start, start + at_once)
         distances = own_terms[some, None] - texts[some] @ images.T
-        text_ranks[some] = (distances <= nearest_own[some, None] + _TIE).sum(axis=1)
-        image_ranks += (distances <= of_pairs + _TIE).sum(axis=0)
+        text_ranks[some] = (distances <= nearest_image[some, None] + _TIE).sum(axis=1)
+        image_ranks += (distances <= nearest_text + _TIE).sum(axis=0)
     return text_ranks, image_ranks
 
 

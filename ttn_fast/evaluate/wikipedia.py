@@ -9,6 +9,7 @@ from ttn_fast.errors import InputError
 from ttn_fast.evaluate.datasets.wikipedia import Wikipedia
 from ttn_fast.evaluate.features import extract
 from ttn_fast.evaluate.metrics import retrieval_map
+from ttn_fast.evaluate.overlap import Overlap
 from ttn_fast.evaluate.pictures import Pictures
 from ttn_fast.evaluate.ranks import all_distances
 from ttn_fast.evaluate.result import Result
@@ -24,15 +25,17 @@ _PAPER = {
 def evaluate_wikipedia(
     model: PathLike, data: PathLike, *, untrained: bool = False, cache: PathLike | None = None, device: str = "auto"
 ) -> dict[str, Any]:
-    """MAP for image and text queries on the Wikipedia set of Rasiwasia et al."""
+    """MAP for image and text queries on the Wikipedia set of Rasiwasia et al., without pairs that were trained on."""
     trained, pairs = Artefact.open(model, "model"), Wikipedia(data)
-    text_model, labels = TextModel.of(trained), pairs.labels
-    texts, has_words = map(np.concatenate, zip(*text_model.embed_articles(pairs.texts), strict=True))
+    text_model, overlap, pictures = TextModel.of(trained), Overlap(trained), Pictures.of_files(pairs.pictures)
+    unseen = overlap.unseen_pictures(pictures, cache)
+    labels, embedded = pairs.labels[unseen], text_model.embed_articles([pairs.texts[pair] for pair in unseen])
+    texts, has_words = map(np.concatenate, zip(*embedded, strict=True))
     if not has_words.any():
         raise InputError("No text has a word that the model knows. Give a model that was trained on English.")
 
     def scores(untrained: bool) -> dict[str, float]:
-        images = extract(trained, Pictures.of_files(pairs.pictures), ["prob"], untrained, device, cache)["prob"]
+        images = extract(trained, pictures, ["prob"], untrained, device, cache)["prob"][unseen]
         distances = all_distances(texts, images, text_model.space.measure)
         return {
             "image_query": retrieval_map(distances.T, labels, labels),
@@ -49,7 +52,7 @@ def evaluate_wikipedia(
         "AP over the whole ranking, not interpolated; whatever shares the query's class is relevant.",
         data={"classes": len(set(labels)), "pairs": len(labels)},
         paper=_PAPER,
-        is_official=pairs.is_official,
-        notes=[f"Scored, though they have no known word: {wordless:,} texts."] if wordless else [],
+        is_official=pairs.is_official and len(unseen) == len(pictures),
+        notes=overlap.notes + ([f"Scored, though they have no known word: {wordless:,} texts."] if wordless else []),
         details=trained.provenance,
     ).as_json()

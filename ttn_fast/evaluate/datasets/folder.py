@@ -5,11 +5,13 @@ from pathlib import Path
 
 import numpy as np
 
+from ttn_fast.artefact import content_hash
 from ttn_fast.corpus.pictures import SUFFIXES, Unusable, open_picture
 from ttn_fast.errors import InputError
 from ttn_fast.evaluate.datasets.layout import contents, some
 from ttn_fast.files import PathLike, existing, storable
 from ttn_fast.folders import walk
+from ttn_fast.threads import map_ahead
 
 _EXPECTED = "Expected a sub-folder of pictures for each of two or more classes"
 _SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
@@ -31,10 +33,22 @@ class Folder:
         if {name.lower() for name in self.classes} <= _SPLITS:
             raise InputError(f"{_EXPECTED} in {root}. Found {contents(root)}, which are splits. Give one of them.")
         self.labels = np.searchsorted(self.classes, names)
-        if single := [name for name, count in zip(self.classes, np.bincount(self.labels), strict=True) if count < 2]:
+        firsts: dict[tuple[str, str], int] = {}
+        for number, key in enumerate(zip(names, map_ahead(_content, self.pictures), strict=True)):
+            firsts.setdefault(key, number)
+        self.distinct = np.array(list(firsts.values()))  # a copy could otherwise be fitted while its original is scored
+        sizes = np.bincount(self.labels[self.distinct])
+        if single := [name for name, count in zip(self.classes, sizes, strict=True) if count < 2]:
             raise InputError(f"Each class needs two pictures or more, and {root} has one of {some(single)}. Add some.")
         folders = (path for path in sorted(root.iterdir()) if path.is_dir() and not path.name.startswith("."))
         self.empty_folders = [name for path in folders if (name := storable(path.name)) not in self.classes]
+
+
+def _content(file: Path) -> str:
+    with suppress(OSError):  # it is named when its features are needed
+        if file.is_file():
+            return content_hash(file)
+    return str(file)
 
 
 def _is_picture(file: Path) -> bool:

@@ -16,6 +16,8 @@ from ttn_fast.evaluate.detection.precision import detection_ap, proposal_recall
 from ttn_fast.evaluate.detection.proposals import find_mat_files, from_mat, searched
 from ttn_fast.evaluate.detection.scenes import Scene, read_scenes
 from ttn_fast.evaluate.detection.settings import DetectSettings
+from ttn_fast.evaluate.overlap import Overlap
+from ttn_fast.evaluate.pictures import Pictures
 from ttn_fast.evaluate.result import Result
 from ttn_fast.evaluate.tuning.tuner import Tuner
 from ttn_fast.feed.samples import SampleStream
@@ -80,6 +82,7 @@ def evaluate_voc_detect(
     report, recall = tuner.report(), proposal_recall(test_boxes, truth)
     report["details"]["proposal_recall"] = round(recall, 2)
     report["notes"].append(f"The proposals cover {recall:.1f}% of the test objects.")
+    report["notes"] += Overlap(tuner.model).count(Pictures.of_files([scene.file for scene in train + test]), cache)
     if unused := len(train) - len(rows):
         report["notes"].append(f"Not trained on, as they have only difficult objects or none: {unused:,} pictures.")
     return Result(

@@ -44,8 +44,7 @@ class Classifier:
         tune_process(tuner.device)
         side = self._model.image_size
         self._pixels = torch.empty(len(pictures), side, side, 3, dtype=torch.uint8, device=tuner.device)
-        names = [entry.row["name"] for entry in pictures.entries]
-        for row, pixels in enumerate(read_all("decode", self._decoded, pictures.entries, names)):
+        for row, pixels in enumerate(read_all("decode", self._decoded, pictures.entries, pictures.names)):
             self._pixels[row] = pixels
 
     def test_probabilities(self, name: str, rows: np.ndarray, untrained: bool) -> np.ndarray:

@@ -13,6 +13,7 @@ from ttn_fast.errors import InputError
 from ttn_fast.evaluate.datasets import stl10
 from ttn_fast.evaluate.datasets.voc import Voc
 from ttn_fast.evaluate.metrics import classification_ap
+from ttn_fast.evaluate.overlap import Overlap
 from ttn_fast.evaluate.pictures import Pictures
 from ttn_fast.evaluate.result import Result
 from ttn_fast.evaluate.tuning.classifier import TEST_CROPS, Classifier, Objective
@@ -53,7 +54,8 @@ def evaluate_voc_finetune(
     voc, tuner = Voc(data), Tuner(model, [PROTOCOL], settings, device, seed, cache)
     train, test = voc.split("trainval"), voc.split("test")
     objective = Objective(len(voc.classes), voc_loss, torch.sigmoid)
-    classifier = Classifier(tuner, objective, Pictures.of_files(train.pictures + test.pictures), train.labels)
+    pictures = Pictures.of_files(train.pictures + test.pictures)
+    classifier = Classifier(tuner, objective, pictures, train.labels)
 
     def precisions(untrained: bool) -> list[float]:
         scores = classifier.test_probabilities("voc-finetune", np.arange(len(train.ids)), untrained)
@@ -61,6 +63,8 @@ def evaluate_voc_finetune(
 
     scratch = precisions(True) if untrained else None  # first, as it may be refused
     column, own = "fine-tuned", precisions(False)
+    report = tuner.report()
+    report["notes"] += Overlap(tuner.model).count(pictures, cache)
     return Result(
         task="voc-finetune",
         metric="map",
@@ -71,7 +75,7 @@ def evaluate_voc_finetune(
         is_official=train.is_official and test.is_official,
         data={"classes": len(voc.classes), "trainval pictures": len(train.ids), "test pictures": len(test.ids)},
         protocol=f"Every layer trained on trainval, {_HOW}; 11-point AP, without difficult objects.",
-        **tuner.report(),
+        **report,
     ).as_json()
 
 
@@ -109,6 +113,7 @@ def evaluate_stl10_finetune(
 
     scratch, own = accuracies(True) if untrained else None, accuracies(False)
     report = tuner.report()
+    report["notes"] += Overlap(tuner.model).count(pictures, cache)
     report["details"]["folds"] = np.round(own[1:], 2).tolist()
     if len(chosen) < len(stl.folds):
         report["shortened"] = "; ".join(filter(None, [report["shortened"], f"{len(chosen)} of {len(stl.folds)} folds"]))

@@ -1,0 +1,92 @@
+"""Which pictures of an evaluation the model was trained on. They are found by content, whatever their names."""
+
+import numpy as np
+
+from ttn_fast.artefact import Artefact
+from ttn_fast.corpus.identity import hash_at_quality
+from ttn_fast.corpus.settings import IngestSettings
+from ttn_fast.corpus.store import Corpus
+from ttn_fast.errors import InputError
+from ttn_fast.evaluate.pictures import Pictures
+from ttn_fast.feed.samples import split
+from ttn_fast.files import PathLike
+from ttn_fast.model.trained_on import TrainedOn, load_trained_on
+from ttn_fast.threads import map_ahead
+from ttn_fast.topics.targets import Targets
+
+_UNKNOWN = 0  # in the place of a hash
+
+
+class Overlap:
+    """After a search, `notes` say what was found and what could not be checked, and `unchecked` counts the latter."""
+
+    def __init__(self, model: Artefact) -> None:
+        self._model, self._trained_on = model, load_trained_on(model) or _from_targets(model)
+        self.quality = self._trained_on.quality if self._trained_on else IngestSettings().quality
+        self.notes: list[str] = []
+        self.unchecked = 0
+
+    def unseen_images(self, corpus: Corpus) -> np.ndarray:
+        """The numbers of those to score."""
+        if not self._trained_on:
+            return self._without(self._cannot_check(len(corpus)))
+        if corpus.quality == self.quality:
+            hashes = corpus.hashes_of(np.arange(len(corpus)))
+        else:
+            hashes = _from_originals(corpus, self.quality)
+            if unknown := int((hashes == _UNKNOWN).sum()):
+                why = f"the corpus has another quality, and their files are gone. Set ingest.quality={self.quality}"
+                self._cannot_check(unknown, why)
+        return self._without(np.isin(hashes, self._trained_on.hashes))
+
+    def unseen_pictures(self, pictures: Pictures, cache: PathLike | None) -> np.ndarray:
+        """The numbers of those to score."""
+        return self._without(self._find(pictures, cache))
+
+    def count(self, pictures: Pictures, cache: PathLike | None) -> list[str]:
+        """The notes of a task that predicts labels, which pre-training never sees, and so scores every picture."""
+        if seen := int(self._find(pictures, cache).sum()):
+            self.notes.append(
+                f"{self._model.path} was trained on {seen:,} of these {len(pictures):,} pictures, with their texts "
+                "but not their labels."
+            )
+        return self.notes
+
+    def _find(self, pictures: Pictures, cache: PathLike | None) -> np.ndarray:
+        if not self._trained_on:
+            return self._cannot_check(len(pictures))
+        return np.isin(pictures.hashes(self.quality, cache), self._trained_on.hashes)
+
+    def _cannot_check(self, count: int, why: str = "") -> np.ndarray:
+        why = why or "the model has no list of those, and its targets or corpus are not at hand"
+        self.unchecked = count
+        self.notes.append(f"Not checked against what the model was trained on: {count:,} pictures, as {why}.")
+        return np.zeros(count, bool)
+
+    def _without(self, is_seen: np.ndarray) -> np.ndarray:
+        if is_seen.all():
+            raise InputError(
+                f"{self._model.path} was trained on all {len(is_seen):,} pictures of this data, so a score would only "
+                "flatter it. Give pairs that it has not seen."
+            )
+        if seen := int(is_seen.sum()):
+            self.notes.append(f"Left out, as the model was trained on them: {seen:,} pictures.")
+        return np.flatnonzero(~is_seen)
+
+
+def _from_targets(model: Artefact) -> TrainedOn | None:
+    """A model of format 1 has no list, but its split can be drawn again."""
+    try:
+        targets = Targets(model.input("targets").path)
+        images, held_out = split(targets, model.settings["feed.held_out"], model.settings["seed"])
+        if len(images) != model.summary["images"]:  # its release drew another, so any picture may have been trained on
+            images = np.concatenate([images, held_out])
+        return TrainedOn.of(targets.corpus, images)
+    except InputError:
+        return None
+
+
+def _from_originals(corpus: Corpus, quality: int) -> np.ndarray:
+    originals = enumerate(row["path"] for row in corpus.images())
+    hashes = map_ahead(lambda image: hash_at_quality(corpus, *image, quality) or _UNKNOWN, originals)
+    return np.fromiter(hashes, np.uint64)
