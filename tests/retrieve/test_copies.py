@@ -83,6 +83,17 @@ def test_equal_vectors_are_not_one_picture(is_gone, work, own, tmp_path, monkeyp
     assert is_gone or len(found) == 60
 
 
+def test_copies_whose_vectors_were_rounded_differently(work, own, tmp_path, monkeypatch):
+    def rounded(*given, features=Encoder._features):
+        prob = features(*given)["prob"]
+        return {"prob": prob * random.uniform(1, 1.004, prob.shape).astype(np.float32)}
+
+    random = np.random.default_rng(0)
+    monkeypatch.setattr(Encoder, "_features", rounded)
+    index = embedded(work, tmp_path, own.with_name("images"), shutil.copytree(own.with_name("images"), tmp_path / "b"))
+    assert len(ttn_fast.search(index, text="boat", k=1000)["results"]) == 60
+
+
 def test_format_1(tmp_path):
     """Its corpus has no hashes, and a second one holds the same pictures."""
     root = unpacked(tmp_path)

@@ -24,7 +24,9 @@ from ttn_fast.retrieve.open_index import OpenIndex
 Row = dict[str, Any]
 
 _QUALITY = IngestSettings().quality  # at which every picture is compared
-_ROUNDING = 2**-7  # of a vector's largest value: what bf16 may make of one picture in batches of two sizes
+# How far two vectors may differ, as a share of the largest value, for their pictures to be compared. bf16 rounds one
+# picture differently in batches of two sizes, but to allow that for any two files would decode most hits.
+_EQUAL, _ROUNDING_FOR_ONE_SIZE = 2**-10, 2**-6
 _NEIGHBOURS = 8  # earlier hits that a vector is compared with. Copies are equally far, so they come together
 _REMEMBERED = 4096
 
@@ -40,7 +42,7 @@ class Copies:
     def first_of_each(self, hits: Iterable[Row], layer: str) -> Iterator[Row]:
         """`hits`, which come nearest first, without those whose picture came before."""
         vectors, shown = self._index.vectors["images", layer], set[Hashable]()
-        neighbours: deque[tuple[int, np.ndarray]] = deque(maxlen=_NEIGHBOURS)
+        neighbours: deque[tuple[Row, np.ndarray]] = deque(maxlen=_NEIGHBOURS)
         by_file: dict[str, int] = {}
         unread: set[int] = set()  # shown, but not yet in `shown`
         for hit in hits:
@@ -48,11 +50,11 @@ class Copies:
                 yield hit
                 continue
             number, vector, file = hit["row"], vectors[hit["row"]], _file(hit)
-            alike = {row for row, other in neighbours if abs(vector - other).max() <= _ROUNDING * abs(vector).max()}
+            alike = {other["row"] for other, its_vector in neighbours if _are_alike(hit, vector, other, its_vector)}
             alike |= {by_file[file]} if file in by_file else set()
             shown |= set(map(self._content, alike & unread))
             unread -= alike
-            neighbours.append((number, vector))
+            neighbours.append((hit, vector))
             by_file |= {file: number} if file else {}
 
             content = self._stored_hash(hit) or (self._content(number) if alike else None)
@@ -96,6 +98,16 @@ class Copies:
                 return found
         # Its file is gone, or may hold another picture by now, so the vector has to agree as well.
         return found, self._index.vectors["images", self._index.layers[0]][number].tobytes()
+
+
+def _are_alike(row: Row, vector: np.ndarray, other: Row, its_vector: np.ndarray) -> bool:
+    tolerance = _ROUNDING_FOR_ONE_SIZE if _size(row) == _size(other) else _EQUAL
+    return abs(vector - its_vector).max() <= tolerance * abs(vector).max()
+
+
+def _size(row: Row) -> str:
+    """Of a tar's member or a file, in bytes. A corpus's stamp has none, so its images count as of one size."""
+    return str(row.get("length", row.get("stamp", ""))).partition(" ")[0]
 
 
 def _file(row: Row) -> str:
