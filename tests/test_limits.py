@@ -21,7 +21,7 @@ from PIL import Image
 from tiny import vast_png
 
 from ttn_fast import InputError, recipes
-from ttn_fast.corpus import pictures
+from ttn_fast.corpus import pictures, pillow_limits
 from ttn_fast.corpus.download import host
 from ttn_fast.corpus.markup import html, markdown, wikitext
 from ttn_fast.corpus.sources import base, columns, excel, json_lists, mediawiki_xml
@@ -156,6 +156,7 @@ def test_markdown_is_whole_up_to_its_limits():
 
 STATED = {
     "a picture": f"{pictures.MAX_PIXELS:,}",
+    "a PNG's compressed metadata": f"{pillow_limits.MAX_PNG_TEXT:,}",
     "an article": f"{base.MAX_TEXT:,}",
     "a line or a cell": f"{base.MAX_RECORD:,}",
     "lines above": columns.HEADER_WITHIN - 1,

@@ -13,7 +13,7 @@ from typing import Any
 
 from PIL import Image, PngImagePlugin
 
-_MAX_PNG_TEXT = 2**26  # ordinary PNGs carry more compressed metadata than Pillow's 1 MB
+MAX_PNG_TEXT = 2**26  # ordinary PNGs carry more compressed metadata than Pillow's 1 MB
 
 _max_pixels = ContextVar("max_pixels", default=0)  # 0 outside our reads
 
@@ -34,9 +34,9 @@ def _check_pixels(size: tuple[int, int], **_: object) -> None:
 
 
 def _unpack_png_text(packed: bytes) -> bytes:
-    text = (stream := zlib.decompressobj()).decompress(packed, _MAX_PNG_TEXT)
+    text = (stream := zlib.decompressobj()).decompress(packed, MAX_PNG_TEXT)
     if stream.unconsumed_tail:
-        raise ValueError(f"its metadata is over {_MAX_PNG_TEXT:,} bytes")
+        raise ValueError(f"its metadata is over {MAX_PNG_TEXT:,} bytes")
     return text
 
 
