@@ -109,7 +109,7 @@ def large_index(model: Path, photographs: list[Path], work: Path) -> Path:
         with CollectionWriter(output.staging, "images", ["prob"]) as images:
             for copy in range(ROWS // len(real)):
                 vectors = real * noise.lognormal(0, 0.3, real.shape).astype(np.float32)
-                rows = ({"name": f"{copy}/{path.name}", "path": str(path)} for path in photographs)
+                rows = ({"name": f"{copy}/{path.name}"} for path in photographs)
                 images.add(rows, {"prob": vectors / vectors.sum(1, keepdims=True)})
         output.publish(plan, {"rows": images.rows, "articles": 0})
     return index

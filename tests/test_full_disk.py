@@ -43,7 +43,7 @@ def test_each_command_names_the_full_disk(source, tmp_path):
     commands = [  # the first disk and the step to the next, in pages
         (1, 17, ["ingest", str(source)]),
         (1, 3, ["topics", "corpus", "--set=topics.count=100", "--set=topics.passes=1", "--set=topics.start=random"]),
-        (5, 2, ["train", "lda/targets", "--device=cpu", *flags]),
+        (1, 2, ["train", "lda/targets", "--device=cpu", *flags]),
         (1, 2, ["embed", "lda/model", "corpus", "--device=cpu"]),
         (1, 3, ["export", "lda/model", "--format=torch"]),
         (1, 3, ["import", "tiny.caffemodel"]),

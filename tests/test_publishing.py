@@ -14,6 +14,7 @@ from tiny import contents, picture, write_jsonl
 import ttn_fast
 from ttn_fast import artefact
 from ttn_fast.artefact import Artefact
+from ttn_fast.corpus.store import Corpus
 from ttn_fast.model.bundle import load_network
 from ttn_fast.output import Plan, open_output
 from ttn_fast.retrieve import open_index
@@ -43,6 +44,9 @@ def read(folder, kind):
     """Through the code that the commands read it with."""
     opened = Artefact.open(folder, kind, "whole")
     found = [opened.fingerprint, opened.summary]
+    if kind == "corpus":
+        corpus = Corpus(opened)
+        found += [list(corpus.texts()), list(corpus.images()), corpus.jpeg(0), corpus.read_jpeg(len(corpus) - 1)]
     if kind == "targets":
         found.append(Targets(folder).rows.tolist())
     if kind == "model":

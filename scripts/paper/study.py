@@ -11,7 +11,7 @@ from typing import Any
 import click
 
 import ttn_fast
-from ttn_fast.artefact import FORMAT, Artefact, digest
+from ttn_fast.artefact import FORMAT_1, Artefact, digest
 from ttn_fast.cli import shared
 from ttn_fast.cli.failures import ExplainsErrors
 from ttn_fast.corpus.sources.fingerprints import fingerprint_folder
@@ -47,7 +47,7 @@ class Study:
 
     def evaluate(self, task: str, model: Path, data: Path, **options: Any) -> dict[str, Any]:
         """Kept beside the model, under a name that changes with all that decides it."""
-        key = digest([FORMAT, Artefact.open(model, "model").fingerprint, _fingerprint(existing(data)), options])
+        key = digest([FORMAT_1, Artefact.open(model, "model").fingerprint, _fingerprint(existing(data)), options])
         if not (file := model.with_name(f"{task}-{key[:12]}.json")).exists():
             evaluate = getattr(ttn_fast, f"evaluate_{task.replace('-', '_')}")
             write_json(file, evaluate(model, data, cache=self.cache, device=self.device, **options))

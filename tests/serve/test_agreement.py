@@ -41,8 +41,8 @@ def test_awkward_pictures_with_awkward_names(work, tmp_path):
                 ttn_fast.search(tmp_path / "index", image=file, k=2, device="cpu"),
                 client.post("api/search?k=2", content=file.read_bytes()).json(),
             ):
-                assert sorted(result["row"] for result in answer["results"]) == twins, file.name
-                assert max(result["distance"] for result in answer["results"]) < 1e-4, file.name
+                assert [result["row"] in twins for result in answer["results"]] == [True, False], file.name
+                assert answer["results"][0]["distance"] < 1e-4, file.name
             ingested, loose = (client.get(f"pictures/{twin}.jpg").content for twin in twins)
             assert ingested == loose
             assert Image.open(io.BytesIO(loose)).size == ((60, 80) if "turned" in file.name else (80, 60))

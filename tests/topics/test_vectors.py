@@ -13,7 +13,7 @@ from tiny import TINY, contents, read_jsonl, write_jsonl
 
 import ttn_fast
 from ttn_fast.artefact import Artefact
-from ttn_fast.synthetic import SUBJECTS
+from ttn_fast.synthetic import SUBJECTS, draw_corpus
 from ttn_fast.topics import document_vectors, tokeniser, vectors
 from ttn_fast.topics.text_model import TextModel
 from ttn_fast.topics.tokens import Tokens
@@ -49,7 +49,7 @@ def test_words_find_their_pictures_by_cosine(runs, source, method):
         np.testing.assert_allclose([hit["distance"] for hit in found["results"]], nearest, atol=1e-5)
     (annotation,) = ttn_fast.annotate(runs / method / "model", source.parent / "images/space-005.jpg")["images"]
     assert annotation["words"][0] in SUBJECTS["space"].split()
-    scores = ttn_fast.evaluate_pairs(runs / method / "model", runs / method / "corpus")
+    scores = ttn_fast.evaluate_pairs(runs / method / "model", draw_corpus(runs / f"unseen-{method}", 60, seed=1))
     assert scores["text_to_image"]["median_rank"] <= 10  # ten pictures share a subject, and chance is 30
 
 

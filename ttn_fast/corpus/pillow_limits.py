@@ -41,8 +41,9 @@ def _unpack_png_text(packed: bytes) -> bytes:
 
 
 def _replace_in_our_reads(module: ModuleType, name: str, ours: Callable[..., Any]) -> None:
-    pillows = getattr(module, name)
-    setattr(module, name, lambda *args, **kwargs: (ours if _max_pixels.get() else pillows)(*args, **kwargs))
+    """These are private to Pillow. If a release renames one, its own limit holds, and larger pictures are refused."""
+    if pillows := getattr(module, name, None):
+        setattr(module, name, lambda *args, **kwargs: (ours if _max_pixels.get() else pillows)(*args, **kwargs))
 
 
 _replace_in_our_reads(Image, "_decompression_bomb_check", _check_pixels)

@@ -65,10 +65,10 @@ class Corpus:
     def __init__(self, artefact: Artefact) -> None:
         self.artefact = artefact
         self.article_count: int = artefact.summary["articles"]
-        self.offsets = np.load(artefact.path / _OFFSETS, mmap_mode="r")
+        self.offsets = np.load(artefact.file(_OFFSETS), mmap_mode="r")
         self.hashes: np.ndarray | None = None  # each image's `jpeg_hash`
         if _HASHES in artefact.files:
-            self.hashes = np.asarray(np.load(artefact.path / _HASHES, mmap_mode="r"))
+            self.hashes = np.asarray(np.load(artefact.file(_HASHES), mmap_mode="r"))
         self._is_checked = np.zeros(len(self.offsets), bool)  # threads that race at worst check an image twice
         self._checked_files: set[str] = set()
         self._file_locks = {name: threading.Lock() for name in artefact.files}
@@ -140,24 +140,24 @@ class Corpus:
             )
 
     def articles(self, *columns: str) -> Iterator[dict[str, str]]:
-        return read_rows(self.artefact.path / _ARTICLES, columns)
+        return read_rows(self.artefact.file(_ARTICLES), columns)
 
     def texts(self) -> Iterator[str]:
         return (article["text"] for article in self.articles("text"))
 
     def images(self) -> Iterator[dict[str, str]]:
-        return read_rows(self.artefact.path / _IMAGES, IMAGE_COLUMNS)
+        return read_rows(self.artefact.file(_IMAGES), IMAGE_COLUMNS)
 
     @cached_property
     def image_table(self) -> TableReader:
-        return TableReader(self.artefact.path / _IMAGES)
+        return TableReader(self.artefact.file(_IMAGES))
 
     @cached_property
     def shards(self) -> list[mmap.mmap]:
         self._check_file(_OFFSETS)
         shards = []
         for number in range(int(self.offsets["shard"].max()) + 1):
-            with (self.artefact.path / shard_name(number)).open("rb") as file:
+            with self.artefact.file(shard_name(number)).open("rb") as file:
                 shards.append(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
         return shards
 
@@ -165,7 +165,7 @@ class Corpus:
         _, shard, start, length = self.offsets[image].item()
         if not 0 <= start < start + length <= self.artefact.files.get(shard_name(shard), 0):
             self._refuse(image, shard)
-        with (self.artefact.path / shard_name(shard)).open("rb", buffering=0) as file:
+        with self.artefact.file(shard_name(shard)).open("rb", buffering=0) as file:
             file.seek(start)
             return shard, file.read(length)
 
@@ -181,7 +181,7 @@ class Corpus:
         for table in self.artefact.files.keys() & {_OFFSETS, _HASHES}:  # the fault may be theirs
             self.artefact.checked_file(table)
         raise InputError(
-            f"The corpus is damaged at image {image:,}: {self.artefact.path / shard_name(shard)} is damaged or edited. "
+            f"The corpus is damaged at image {image:,}: {self.artefact.file(shard_name(shard))} is damaged or edited. "
             "Copy it again, or run `ttn ingest --overwrite`."
         )
 

@@ -14,6 +14,7 @@ from typing import Any
 from PIL import Image
 
 from ttn_fast.corpus.pictures import MAX_PIXELS, SIDE, Unusable
+from ttn_fast.corpus.pillow_limits import own_limits
 from ttn_fast.errors import InputError
 
 _SUFFIXES = {".3gp", ".avi", ".flv", ".m2ts", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".ogv"}
@@ -83,7 +84,8 @@ def frame_at(video: Path, time: float) -> Image.Image:
         raise Unusable("unreadable_video", f"no frame after {_SECONDS_FOR_A_FRAME} s of decoding") from None
     if not done.stdout:
         raise Unusable("unreadable_video", _first_complaint(done.stderr) or f"it has no frame at {time:g} s")
-    return Image.open(io.BytesIO(done.stdout), formats=["BMP"])
+    with own_limits(MAX_PIXELS):
+        return Image.open(io.BytesIO(done.stdout), formats=["BMP"]).copy()
 
 
 def _sampled(video: Path, fps: float, **options: Any) -> Any:

@@ -9,7 +9,7 @@ import numpy as np
 
 from ttn_fast.corpus.checksums import append_checksum, is_whole
 from ttn_fast.errors import InputError
-from ttn_fast.files import PathLike, sync
+from ttn_fast.files import PathLike, naming_full_disk, sync
 from ttn_fast.progress import say
 
 
@@ -42,7 +42,8 @@ def cached_array(file: Path, compute: Callable[[], np.ndarray]) -> np.ndarray:
     if is_cached(file):
         return np.load(file)
     array = compute()
-    with TemporaryDirectory(prefix=".partial-", dir=file.parent) as scratch:  # its own, as runs may share a cache
+    # A scratch folder of its own, as runs may share a cache.
+    with naming_full_disk(file), TemporaryDirectory(prefix=".partial-", dir=file.parent) as scratch:
         np.save(written := Path(scratch, file.name), array)
         keep(written, file)
     return array

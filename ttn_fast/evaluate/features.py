@@ -13,7 +13,7 @@ from ttn_fast.embed.encoder import BATCH_SIZE, Encoder
 from ttn_fast.evaluate.cache import cache_folder, is_cached, keep
 from ttn_fast.evaluate.datasets.layout import refuse_unreadable
 from ttn_fast.evaluate.pictures import Pictures
-from ttn_fast.files import PathLike
+from ttn_fast.files import PathLike, naming_full_disk
 from ttn_fast.model.bundle import load_network
 from ttn_fast.model.start import untrained_like
 from ttn_fast.progress import Progress, say
@@ -29,7 +29,8 @@ def extract(
     if missing := [layer for layer, file in files.items() if not is_cached(file)]:
         encoder = _encoder(model, untrained, on)
         say(f"Embedding {len(pictures):,} pictures{' untrained' * untrained} {encoder.description}.")
-        with TemporaryDirectory(prefix=".partial-", dir=folder) as scratch:  # its own, as runs may share a cache
+        # A scratch folder of its own, as runs may share a cache.
+        with naming_full_disk(folder), TemporaryDirectory(prefix=".partial-", dir=folder) as scratch:
             written = {layer: Path(scratch, layer) for layer in missing}
             _write(encoder, pictures, written)
             for layer, file in written.items():

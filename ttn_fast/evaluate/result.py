@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from ttn_fast.artefact import FORMAT
+from ttn_fast.artefact import FORMAT_1
 
 Scores = Mapping[str, float]  # a column, such as a layer → percent
 
@@ -30,7 +30,7 @@ class Result:
     def as_json(self) -> dict[str, Any]:
         paper = {model: {c: s for c, s in row.items() if c in self.scores} for model, row in self.paper.items()}
         return {
-            "format": FORMAT,
+            "format": FORMAT_1,
             "task": self.task,
             self.metric: _rounded(self.scores),
             "untrained": self.untrained and _rounded(self.untrained),

@@ -9,6 +9,7 @@ from ttn_fast.devices import naming_what_to_lower
 from ttn_fast.files import PathLike
 from ttn_fast.model.backbones import local_fingerprint
 from ttn_fast.model.bundle import save_network
+from ttn_fast.model.trained_on import save_trained_on
 from ttn_fast.output import Output, Plan, open_output
 from ttn_fast.progress import say
 from ttn_fast.topics.text_model import copy_text_model
@@ -81,6 +82,7 @@ class _Folder:
         staging = self.output.staging
         save_network(setup.learner.network, setup.learner.weights(), staging)
         copy_text_model(self._training.targets.artefact, staging)
+        save_trained_on(self._training.targets.corpus, self._training.images[0], staging)
         summary = {"steps": self._training.steps, **self.metrics.summary(), **setup.summary()}
         finished = self.output.publish(self._plan, summary)
         self.checkpoints.keep_newest(1)  # from which `train.steps` can be raised

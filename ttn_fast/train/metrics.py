@@ -3,11 +3,14 @@
 import json
 import os
 import statistics
+import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
-from torch.utils.tensorboard import SummaryWriter
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.record_writer import RecordWriter
 
 from ttn_fast.errors import TrainingError
 from ttn_fast.files import atomic
@@ -25,7 +28,11 @@ class Metrics:
             temporary.write_text("".join(f"{json.dumps(record)}\n" for record in self._records))
         for old in () if step else events.glob("events.out.tfevents.*.ttn"):
             old.unlink()
-        self._board = SummaryWriter(events, purge_step=step + 1, filename_suffix=".ttn")
+        events.mkdir(exist_ok=True)
+        # Not SummaryWriter, whose thread dies with a traceback on a full disk.
+        self._board = RecordWriter((events / f"events.out.tfevents.{time.time():.6f}.ttn").open("wb"))
+        self._event(step + 1, file_version="brain.Event:2")
+        self._event(step + 1, session_log=SessionLog(status=SessionLog.START))  # hides what is to be done again
 
     def __enter__(self) -> Self:
         return self
@@ -40,12 +47,16 @@ class Metrics:
                 print(json.dumps(self._records[-1]), file=file, flush=True)
                 if durable:
                     os.fsync(file.fileno())
-            for name, value in values.items():
-                self._board.add_scalar(name, value, step)
+            scalars = [Summary.Value(tag=name, simple_value=value) for name, value in values.items()]
+            self._event(step, summary=Summary(value=scalars))
         except OSError as error:
             raise TrainingError(
                 f"Cannot write {self._path}: {error}. The same command resumes from the last checkpoint."
             ) from None
+
+    def _event(self, step: int, **content: Any) -> None:
+        self._board.write(Event(wall_time=time.time(), step=step, **content).SerializeToString())
+        self._board.flush()
 
     def summary(self) -> dict[str, float | None]:
         last = self._records[-1] if self._records else {}

@@ -39,7 +39,7 @@ class Classifier:
 
     def __init__(self, tuner: Tuner, objective: Objective, pictures: Pictures, labels: np.ndarray) -> None:
         self._tuner, self._objective, self._labels = tuner, objective, labels
-        self._model = ModelSettings().changed(tuner.model.settings)
+        self._model = ModelSettings.stored(tuner.model.settings)
         self._data = digest([pictures.fingerprint, labels.tolist()])
         tune_process(tuner.device)
         side = self._model.image_size

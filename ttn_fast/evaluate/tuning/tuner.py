@@ -11,7 +11,7 @@ import torch
 from filelock import FileLock, Timeout
 from torch import Tensor
 
-from ttn_fast.artefact import FORMAT, Artefact, digest
+from ttn_fast.artefact import FORMAT_1, Artefact, digest
 from ttn_fast.config import Settings, checked_seed, suggestion
 from ttn_fast.devices import DTYPES, choose_device, choose_precision, describe_device
 from ttn_fast.errors import InputError, TrainingError
@@ -69,7 +69,7 @@ class Tuner:
         """`network` after training, in eval mode. `name` and `data` tell this run from the model's others."""
         steps = self.train.total_steps(images)
         decisive = {key: value for key, value in self.settings.items() if key not in FREE_TO_CHANGE}
-        folder = self.cache / f"tuned-{digest([FORMAT, self.model.fingerprint, name, data, decisive, self.seed])}"
+        folder = self.cache / f"tuned-{digest([FORMAT_1, self.model.fingerprint, name, data, decisive, self.seed])}"
         folder.mkdir(exist_ok=True)
         self._runs[name] = {"steps": steps, "folder": str(folder)}
         try:
