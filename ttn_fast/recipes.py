@@ -82,13 +82,15 @@ SMALL = Recipe(
     ),
 )
 
+PAPER_NETWORK = replace(SMALL, name="paper-network", model=PAPER.model, train=PAPER.train)
+
 PRETRAINED = Recipe(
     "pretrained",
     model=ModelSettings(backbone="facebook/dinov2-small", hidden=512, dropout=0.3, image_size=168, crop_size=168),
     train=replace(SMALL.train, batch_size=256, learning_rate=0.02, cuda_graph=False, checkpoint_every=500),
 )
 
-RECIPES = {recipe.name: recipe for recipe in (PAPER, LARGE_BATCH, SIX_LAYER, SMALL, PRETRAINED)}
+RECIPES = {recipe.name: recipe for recipe in (PAPER, PAPER_NETWORK, LARGE_BATCH, SIX_LAYER, SMALL, PRETRAINED)}
 
 
 def resolve(recipe: PathLike | None, settings: Mapping[str, Any] | None, default: str = "small") -> Recipe:
@@ -110,6 +112,13 @@ def suited_to(images: int, has_gpu: bool) -> tuple[str, str]:
     if images < IMAGES_FOR_PAPER:
         return "small", f"the corpus has under {IMAGES_FOR_PAPER:,} images"
     return ("paper", f"{images:,} images and a GPU") if has_gpu else ("small", "`paper` takes weeks without a GPU")
+
+
+def are_the_papers(topics: Mapping[str, Any]) -> bool:
+    """Whether targets with these settings were fitted as in the paper, with however many topics."""
+    return all(
+        topics[name] == PAPER.topics.by_name()[name] for name in ("topics.method", "topics.start", "topics.alpha")
+    )
 
 
 def _read(recipe: PathLike | None) -> tuple[str | None, dict[str, Any]]:

@@ -79,7 +79,7 @@ def train_model(
 
     if not is_follower():
         say(f"Recipe: {training.recipe} ({why}).")
-    return fit_model(training, out, overwrite)
+    return fit_model(training, out, overwrite) | {"recipe": training.recipe}
 
 
 def profile_training(
@@ -156,6 +156,8 @@ def _training(
     default, why = recipes.suited_to(len(opened.corpus), has_gpu=on.type == "cuda")
     if started in recipes.RECIPES and started != default:
         default, why = str(started), "this run was started with it"
+    if default == recipes.PAPER.name and not recipes.are_the_papers(opened.artefact.settings):
+        default, why = recipes.PAPER_NETWORK.name, f"{why}; the topics are not the paper's"
     chosen = recipes.resolve(recipe, settings, default)
     why = why if chosen.name == default else "model.backbone names a pretrained model"
     training = Training(opened, chosen.name, chosen.model, chosen.feed, chosen.train, on, checked_seed(seed))

@@ -6,9 +6,10 @@ import torch
 from runs import assert_same_run
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from tiny import contents, read_jsonl
+from tiny import TINY, TINY_FLAGS, contents, read_jsonl
 
 import ttn_fast
+from ttn_fast import recipes
 
 SPEED = "images_per_second", "data_wait", "seconds_left"
 RECIPES = pytest.mark.parametrize("recipe", ["paper", "small"])
@@ -75,8 +76,28 @@ def test_overwriting_starts_afresh(train, tmp_path):
 
 
 def test_a_run_keeps_the_recipe_that_it_was_started_with(train):
-    train(steps=5)
-    assert train(recipe=None)["recipe"] == "paper"
+    train(recipe="six-layer", steps=5)
+    assert train(recipe=None)["recipe"] == "six-layer"
+
+
+@pytest.mark.parametrize("started_as_paper", [False, True])
+def test_the_papers_network_on_other_topics_is_not_called_paper(ttn, source, tmp_path, monkeypatch, started_as_paper):
+    monkeypatch.setattr(recipes, "suited_to", lambda images, has_gpu: ("paper", "a large corpus and a GPU"))
+    if started_as_paper:
+        ttn_fast.ingest(source, tmp_path / "corpus")
+        ttn_fast.fit_topics(tmp_path / "corpus", tmp_path / "targets", settings=TINY)
+        ttn_fast.train_model(tmp_path / "targets", tmp_path / "model", recipe="paper", settings=TINY)
+    finished = ttn("run", source, "--out", tmp_path, *TINY_FLAGS, "--json")
+    assert (finished.json["train"]["recipe"], "Recipe: paper-network (" in finished.err) == ("paper-network", True)
+    assert not ttn_fast.load(tmp_path / "model").network.has_batch_norm
+
+
+def test_on_the_papers_topics_it_is(work, tmp_path, monkeypatch):
+    monkeypatch.setattr(recipes, "suited_to", lambda images, has_gpu: ("paper", "a large corpus and a GPU"))
+    ttn_fast.fit_topics(
+        work / "corpus", tmp_path / "targets", recipe="paper", settings=TINY | {"topics.min_articles": 2}
+    )
+    assert ttn_fast.train_model(tmp_path / "targets", tmp_path / "model", settings=TINY)["recipe"] == "paper"
 
 
 @RECIPES

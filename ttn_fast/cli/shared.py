@@ -47,7 +47,7 @@ recipe = together(
     click.option(
         "--recipe",
         metavar="NAME|FILE.toml",
-        help="paper, large-batch, six-layer, small, pretrained, or a file. By default the corpus and device decide.",
+        help="paper, paper-network, large-batch, six-layer, small, pretrained or a file. By default the data decide.",
     ),
     settings,
 )
