@@ -41,7 +41,7 @@ def bias_relu_pool_lrn(x_NCHW: Tensor, bias: Tensor, pool: Pool = NO_POOL, lrn: 
     if bias.shape != x_NCHW.shape[1:2] or min(map(pool.output_size, x_NCHW.shape[2:])) < 1:
         raise ValueError(f"{pool} with {len(bias)} biases does not fit an input of {list(x_NCHW.shape)}.")
     fits = pool.window <= 16 and 2 * pool.padding <= pool.window  # a maximum's place takes one byte
-    if fits and cuda.has_kernel(x_NCHW, bias) and x_NCHW[0].numel() < _MOST_VALUES_PER_IMAGE:
+    if fits and cuda.has_kernel("bias_relu_pool_lrn", x_NCHW, bias) and x_NCHW[0].numel() < _MOST_VALUES_PER_IMAGE:
         if pool == NO_POOL and not lrn:
             return BiasRelu.apply(x_NCHW, bias.float())
         return BiasReluPoolLrn.apply(x_NCHW, bias.float(), pool, lrn)

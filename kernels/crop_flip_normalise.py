@@ -39,7 +39,7 @@ def crop_flip_normalise(
         raise ValueError("A crop reaches outside the pictures.")
     cells = -(-size // CELL)
     packed = pixels_NHWC.new_empty(len(samples), cells, cells, PACKED_CHANNELS, dtype=dtype)
-    if cuda.has_kernel(packed):
+    if cuda.has_kernel("crop_flip_normalise", packed):
         per_image = cuda.blocks(packed[0].numel() // _VALUES_PER_THREAD)
         arguments = cuda.upload(samples, packed.device), height, width, size, *MEAN_BGR, per_image, packed
         cuda.launch("crop_flip_normalise", "crop", [dtype], len(samples) * per_image, pixels_NHWC, *arguments)

@@ -13,11 +13,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ttn_fast import selftest
+from ttn_fast.progress import say
+
+SOURCES = ("sigmoid_cross_entropy", "crop_flip_normalise", "bias_relu_pool_lrn", "dropout", "sgd_update", "kl_topk")
 BLOCK, WARP = 256, 32  # threads, as in csrc/common.cuh
 OPTIONS = ("--std=c++17",)
 TYPES = {torch.float32: "float", torch.bfloat16: "bf16", torch.float16: "fp16"}
 
 Argument = Tensor | np.generic | None
+
+_failures: dict[torch.device, dict[str, str]] = {}
 
 
 @functools.cache
@@ -30,10 +36,26 @@ def why_unavailable() -> str:
     return "" if int(version.split(".")[0]) >= 14 else f"CuPy {version} is older than 14"
 
 
-def has_kernel(*tensors: Tensor) -> bool:
-    """Whether these can go to a CUDA kernel. If not, the operator runs its reference."""
-    fits = all(is_on_gpu(tensor) and tensor.dtype in TYPES and tensor.numel() for tensor in tensors)
-    return fits and not is_traced() and not why_unavailable()
+def has_kernel(source: str, *tensors: Tensor) -> bool:
+    """Whether these can go to the kernels of csrc/`source`.cu. If not, the operator runs its reference."""
+    fits = all(is_gpu(tensor.device) and tensor.dtype in TYPES and tensor.numel() for tensor in tensors)
+    return fits and not is_traced() and not why_unavailable() and source not in failures(tensors[0].device)
+
+
+def failures(device: torch.device) -> dict[str, str]:
+    """The sources whose kernels failed their self-test on this card, each with the cause."""
+    if device not in _failures:
+        tests = {source: ["ttn_fast.kernels.selftests:errors", source] for source in SOURCES}
+        results = selftest.results("the CUDA kernels", tests, device)
+        _failures[device] = {source: result.problem for source, result in results.items() if result.problem}
+        for source, problem in _failures[device].items():
+            say(f"The CUDA kernel {source} failed its self-test ({problem}), so PyTorch's operators run in its place.")
+    return _failures[device]
+
+
+def launch_untested(device: torch.device) -> None:
+    """For the self-tests themselves."""
+    _failures[device] = {}
 
 
 def is_traced() -> bool:
@@ -41,8 +63,8 @@ def is_traced() -> bool:
     return torch.compiler.is_compiling() or torch.jit.is_tracing()
 
 
-def is_on_gpu(tensor: Tensor) -> bool:
-    return tensor.is_cuda
+def is_gpu(device: torch.device) -> bool:
+    return device.type == "cuda"
 
 
 def pack_width(length: int, *tensors: Tensor) -> int:

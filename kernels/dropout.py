@@ -21,7 +21,7 @@ _ODD_A, _ODD_B = 0x21F0AAAD, 0x735A2D97  # under 2³¹, so that the reference's 
 
 def dropout(x_BU: Tensor, rate: float, seed: int, step: Tensor, first_sample: int = 0) -> Tensor:
     """Zero a share `rate` of `[batch, units]` and scale up the rest. Row 0 is sample `first_sample` of the step."""
-    if cuda.has_kernel(x_BU) or has_cpu_kernel(x_BU):
+    if cuda.has_kernel("dropout", x_BU) or has_cpu_kernel(x_BU):
         return _Fused.apply(x_BU, rate, seed, step.clone(), first_sample)
     return reference(x_BU, rate, seed, step, first_sample)
 
@@ -55,7 +55,7 @@ class _Fused(torch.autograd.Function):
             step.view(1),
             np.int64(first_sample),
         )
-        if cuda.has_kernel(x):
+        if cuda.has_kernel("dropout", x):
             units, count, width = x.shape[1], x.numel(), cuda.pack_width(x.shape[1], x)
             grid = cuda.blocks(count // width)
             cuda.launch("dropout", "mask", (x.dtype, width), grid, x, *draw, units, np.int64(count), y)

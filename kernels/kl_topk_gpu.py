@@ -63,7 +63,7 @@ class GpuSearch:
         return _Chunk(first_row, rows, table, F.pad(offsets, padding, value=torch.inf))  # padding is infinitely far
 
     def _nearest(self, queries: Tensor, chunk: _Chunk, k: int) -> tuple[Tensor, Tensor]:
-        if k > _LARGEST_K or not cuda.has_kernel(queries, chunk.table):
+        if k > _LARGEST_K or not cuda.has_kernel("kl_topk", queries, chunk.table):
             return reference(queries, chunk.rows, k, self._reverse)
         weights = -queries.clamp_min(FLOOR).log() if self._reverse else -queries
         found = _scan(weights, chunk, k).sort().values

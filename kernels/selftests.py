@@ -38,8 +38,9 @@ def errors(device: torch.device, source: str, batch: int = 8) -> dict[str, float
 
 
 def _relative_error(ours: Tensor, pytorch: Tensor, exact: Tensor) -> float:
+    """PyTorch may be exact by luck, so its error counts as one rounding at least."""
     error, allowed = ((values.double() - exact).abs().max().item() for values in (ours, pytorch))
-    return error and error / (allowed or 1e-300)
+    return error and error / max(allowed, torch.finfo(ours.dtype).eps / 2 * exact.abs().max().item(), 1e-300)
 
 
 def _cases(source: str, device: torch.device, dtype: torch.dtype, batch: int) -> Iterator[_Case]:

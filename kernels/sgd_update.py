@@ -19,29 +19,50 @@ _NEGLIGIBLE = 1e-30  # with no decay, a dead unit's velocity would fade to subno
 
 
 def sgd_update(
-    weight: Tensor, velocity: Tensor, gradient: Tensor, copy: Tensor | None, rate: Tensor, momentum: float, decay: float
+    weight: Tensor,
+    velocity: Tensor,
+    gradient: Tensor,
+    copy: Tensor | None,
+    rate: Tensor,
+    momentum: float,
+    decay: float,
+    unscale: Tensor | None = None,
 ) -> None:
-    """Update `weight` and `velocity` in place, and write the new weights to `copy`, which the network computes with."""
+    """Update `weight` and `velocity` in place, and write the new weights to `copy`, which the network computes with.
+
+    With a scaled loss, `unscale` multiplies the gradient. If it is zero, as after an overflow, nothing changes.
+    """
     tensors = [weight, velocity, gradient, weight if copy is None else copy]
     is_alike = all(_same_layout(weight, tensor) for tensor in tensors)
     flat = [tensor.detach().as_strided([tensor.numel()], [1]) for tensor in tensors] if is_alike else []
-    if flat and cuda.has_kernel(*flat):
+    if flat and cuda.has_kernel("sgd_update", *flat):
         count, width = weight.numel(), cuda.pack_width(weight.numel(), *flat)
-        arguments = *flat[:3], None if copy is None else flat[3], rate, momentum, decay, np.int64(count)
+        arguments = *flat[:3], None if copy is None else flat[3], rate, unscale, momentum, decay, np.int64(count)
         template = gradient.dtype, flat[3].dtype, width
         cuda.launch("sgd_update", "update", template, cuda.blocks(count // width), *arguments)
-    elif flat and has_cpu_kernel(*flat):
+    elif flat and unscale is None and has_cpu_kernel(*flat):
         launch(_update, *flat, copy is not None, rate.view(1), momentum, decay)
     else:
-        reference(weight, velocity, gradient, copy, rate, momentum, decay)
+        reference(weight, velocity, gradient, copy, rate, momentum, decay, unscale)
 
 
 @torch.no_grad()
 def reference(
-    weight: Tensor, velocity: Tensor, gradient: Tensor, copy: Tensor | None, rate: Tensor, momentum: float, decay: float
+    weight: Tensor,
+    velocity: Tensor,
+    gradient: Tensor,
+    copy: Tensor | None,
+    rate: Tensor,
+    momentum: float,
+    decay: float,
+    unscale: Tensor | None = None,
 ) -> None:
-    velocity.mul_(momentum).add_(rate * (gradient + decay * weight))
-    weight.sub_(velocity)
+    if unscale is None:
+        weight.sub_(velocity.mul_(momentum).add_(rate * (gradient + decay * weight)))
+    else:
+        new = momentum * velocity + rate * (gradient.to(weight.dtype) * unscale + decay * weight)
+        velocity.copy_(new.where(unscale != 0, velocity))
+        weight.sub_(new.where(unscale != 0, 0))
     if copy is not None:
         copy.copy_(weight)
 

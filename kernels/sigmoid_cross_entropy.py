@@ -39,7 +39,7 @@ def sigmoid_cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
         raise InputError(
             f"logits and targets must both be [batch, topics], not {list(logits.shape)} and {list(targets.shape)}."
         )
-    if cuda.has_kernel(logits, targets) and not targets.requires_grad:
+    if cuda.has_kernel("sigmoid_cross_entropy", logits, targets) and not targets.requires_grad:
         return _FusedOnGpu.apply(logits, targets)
     if has_cpu_kernel(logits, targets) and not targets.requires_grad:
         return _Fused.apply(logits, targets)

@@ -28,7 +28,8 @@ def describe_operators(device: torch.device) -> str:
         return "Numba kernels"
     if problem := cuda.why_unavailable():
         return f"PyTorch's, which are slower ({problem}; get it with {install_command()})"
-    return "CUDA kernels"
+    failed = ", ".join(cuda.failures(device))
+    return f"CUDA kernels, but PyTorch's for {failed}, which failed the self-test" if failed else "CUDA kernels"
 
 
 def accumulator(tensor: Tensor) -> Tensor:

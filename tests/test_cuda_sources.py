@@ -15,6 +15,7 @@ def test_every_kernel_is_listed():
     files = [file for file in (resources.files("ttn_fast") / "csrc").iterdir() if file.name.endswith(".cu")]
     found = {file.name.removesuffix(".cu"): set(re.findall(r"KERNEL (\w+)", file.read_text())) for file in files}
     assert found == {source: set(kernels) for source, kernels in KERNELS.items()}
+    assert set(found) == set(cuda.SOURCES)
 
 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])

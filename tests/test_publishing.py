@@ -46,7 +46,7 @@ def read(folder, kind):
     found = [opened.fingerprint, opened.summary]
     if kind == "corpus":
         corpus = Corpus(opened)
-        found += [list(corpus.texts()), list(corpus.images()), corpus.jpeg(0), corpus.read_jpeg(len(corpus) - 1)]
+        found += [list(corpus.texts()), list(corpus.images()), corpus.jpeg(0), corpus.peek(len(corpus) - 1)]
     if kind == "targets":
         found.append(Targets(folder).rows.tolist())
     if kind == "model":

@@ -80,13 +80,18 @@ def is_gpu_fault(error: Exception) -> bool:
     return bool(re.search(r"CUDA|allocate|ALLOCATOR|Failed to (create|initiali)", str(error)))
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    """Only torch's error has a class for a full GPU, not DALI's or CuPy's."""
+    return isinstance(error, torch.OutOfMemoryError) or bool(re.search(_OUT_OF_MEMORY, str(error)))
+
+
 @contextmanager
 def naming_what_to_lower(settings: str) -> Iterator[None]:
-    """For work that may run out of GPU memory. Only torch's error has a class for that, not DALI's or CuPy's."""
+    """For work that may run out of GPU memory."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:
-        if not isinstance(error, torch.OutOfMemoryError) and not re.search(_OUT_OF_MEMORY, str(error)):
+        if not is_out_of_memory(error):
             raise
         raise InputError(f"The GPU ran out of memory. {settings}, or stop what else uses the GPU.") from None
 

@@ -93,8 +93,8 @@ def _pictures(name: str) -> str:
     from ttn_fast.feed.decoders import choose_decoder
 
     Image.new("RGB", (300, 200), (200, 90, 30)).save(png := io.BytesIO(), "PNG")
-    decoder, loader, why = choose_decoder("auto", choose_device(name))
-    (pixels,) = decoder.decode([[pack_picture(png.getvalue())]])
+    decoders, loader, why = choose_decoder("auto", choose_device(name), may_mix=True)
+    (pixels,) = decoders.decode([[pack_picture(png.getvalue())]])
     np.testing.assert_allclose(pixels.cpu().numpy().mean((0, 1, 2)), (200, 90, 30), atol=3)
     return f"a picture packs, and the {loader} loader ({why}) decodes it"
 
@@ -132,7 +132,10 @@ def _training(name: str) -> str:
         first, *_, last = (learner.step(images, targets, rate=0.01).item() for _ in range(WARM_UP + 4))
     if not last < 0.8 * first:
         raise ArithmeticError(f"the loss went from {first:.2f} to {last:.2f}")
-    return f"a tiny CaffeNet's loss falls from {first:.2f} to {last:.2f}"
+    graph = f", with the CUDA graph {f'off ({learner.why_eager})' if learner.why_eager else 'on'}" * (
+        device.type == "cuda"
+    )
+    return f"a tiny CaffeNet's loss falls from {first:.2f} to {last:.2f}{graph}"
 
 
 def _search(name: str) -> str:

@@ -1,13 +1,15 @@
-"""How many cores the work may use, and the two ways that it is spread over them.
+"""How many cores the work may use, and the ways that it is spread over them.
 
 These are Python threads: the work given to them (Pillow, NumPy, Numba) releases the GIL.
 """
 
+import itertools
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from contextlib import closing
+from typing import TypeVar, cast
 
 from ttn_fast.errors import InputError
 
@@ -57,7 +59,7 @@ def is_follower() -> bool:
 
 def map_ahead(
     work: Callable[[T], R], items: Iterable[T], ahead: int | None = None, threads: int | None = None
-) -> Iterator[R]:
+) -> Generator[R, None, None]:
     """`map` on every core, or on `threads`, in order, holding at most `ahead` results, so that memory stays flat."""
     ahead = ahead or 8 * thread_count()
     pending: deque[Future[R]] = deque()
@@ -73,8 +75,19 @@ def map_ahead(
         pool.shutdown(cancel_futures=True)
 
 
+def prefetch(items: Iterable[T], ahead: int) -> Generator[T, None, None]:
+    """`items`, which another thread reads up to `ahead` in advance. Closing this closes them."""
+    source, end = _generator(items), object()
+    with closing(source), closing(map_ahead(lambda _: next(source, end), itertools.count(), ahead, 1)) as fetched:
+        yield from cast(Iterator[T], itertools.takewhile(lambda item: item is not end, fetched))
+
+
 def map_ranges(work: Callable[[int, int], R], total: int, size: int) -> list[R]:
     """`work(start, stop)` over `range(total)` in pieces of `size`. A single piece runs on the calling thread."""
     if total <= size:
         return [work(0, total)]
     return list(map_ahead(lambda start: work(start, min(start + size, total)), range(0, total, size)))
+
+
+def _generator(items: Iterable[T]) -> Generator[T, None, None]:
+    yield from items

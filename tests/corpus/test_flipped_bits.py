@@ -15,8 +15,7 @@ from ttn_fast.corpus.store import Corpus
 
 READS = {
     "jpeg": lambda corpus, images: list(map(corpus.jpeg, images)),
-    "read_jpeg": lambda corpus, images: list(map(corpus.read_jpeg, images)),
-    "verify": lambda corpus, images: corpus.verify(np.array(images)),
+    "jpegs": lambda corpus, images: corpus.jpegs(np.array(images)),
 }
 
 
@@ -60,8 +59,8 @@ def test_threads_check_each_image_once(folder, monkeypatch):
     hashed, jpeg_hash, corpus = [], store.jpeg_hash, opened(folder)
     monkeypatch.setattr(store, "jpeg_hash", lambda jpeg: hashed.append(len(jpeg)) or jpeg_hash(jpeg))
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(corpus.verify, np.split(np.arange(60), 12)))
-    corpus.verify(np.arange(60)), corpus.first(9).verify(np.arange(9)), corpus.jpeg(0)
+        list(pool.map(corpus.jpegs, np.split(np.arange(60), 12)))
+    corpus.jpegs(np.arange(60)), corpus.first(9).jpegs(np.arange(9)), corpus.jpeg(0)
     assert sorted(hashed) == sorted(corpus.offsets["length"])
 
 
@@ -95,7 +94,7 @@ def test_format_1_is_checked_a_shard_at_a_time(read, tmp_path):
 def test_one_thumbnail_of_format_1_costs_no_pass_over_its_shard(tmp_path, monkeypatch):
     corpus = opened(unpacked(tmp_path) / "corpus")
     monkeypatch.setattr(Artefact, "checked_file", None)
-    assert corpus.read_jpeg(3).startswith(b"\xff\xd8")
+    assert corpus.peek(3).startswith(b"\xff\xd8")
 
 
 def test_embedding_stops(ttn, work, folder, tmp_path):

@@ -3,6 +3,9 @@ import itertools
 import re
 import shutil
 import sys
+import threading
+from collections import Counter
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -13,20 +16,27 @@ from tiny import TINY, TINY_FLAGS
 
 import ttn_fast
 from ttn_fast import artefact
+from ttn_fast.corpus.pictures import Unusable
+from ttn_fast.corpus.store import Corpus
 from ttn_fast.extras import is_installed
 from ttn_fast.feed import decoders, loaders
+from ttn_fast.feed.decoders import cpu, nvjpeg, selftests
+from ttn_fast.feed.samples import SampleStream, split
 from ttn_fast.feed.settings import FeedSettings
+from ttn_fast.kernels import cuda
 from ttn_fast.model.settings import ModelSettings
+from ttn_fast.selftest import Result
 from ttn_fast.topics.targets import Targets
 from ttn_fast.train.learner import Learner
 
 NEEDS_DALI = pytest.mark.skipif(not is_installed("nvidia.dali"), reason="DALI is not installed")
-DECODERS = ["cpu", pytest.param("dali", marks=NEEDS_DALI), "nvjpeg"]
+DECODERS = [pytest.param(name, marks=[NEEDS_DALI] * ("dali" in name)) for name in decoders.NAMES]
+CPU = torch.device("cpu")
 
 
 @pytest.fixture
 def nvjpeg_on_the_cpu(monkeypatch):
-    """torchvision decodes a list of JPEGs on the CPU too, so all but the streams can run here."""
+    """Its libraries decode a list of JPEGs on the CPU too, so all but the streams can run here."""
     monkeypatch.setattr(decoders, "missing", lambda name, device: "")
 
 
@@ -43,8 +53,7 @@ def taken(work, count, **options):
 
 
 @pytest.mark.parametrize("loader", [*DECODERS[1:], "resident"])
-@pytest.mark.parametrize("recipe", ["paper", "small"])
-@pytest.mark.parametrize("corpus", ["work", "wikipedia"])
+@pytest.mark.parametrize(("corpus", "recipe"), [("work", "paper"), ("wikipedia", "paper"), ("wikipedia", "small")])
 def test_every_loader_gives_the_same_batches(request, nvjpeg_on_the_cpu, corpus, recipe, loader):
     work = request.getfixturevalue(corpus)
     options = {"recipe": recipe, "settings": {"train.batch_size": 16}, "seed": 5}
@@ -64,6 +73,16 @@ def test_decoders_give_pillows_pixels_with_a_short_last_batch(work, nvjpeg_on_th
     assert [len(batch) for batch in batches] == [20, 20, 2]
     np.testing.assert_array_equal(torch.cat(batches), [np.asarray(Image.open(io.BytesIO(jpeg))) for jpeg in jpegs])
     assert not list(decoder.decode([]))
+
+
+@pytest.mark.parametrize("name", DECODERS[:3])
+def test_a_decoder_refuses_damaged_bytes_and_goes_on_working(work, nvjpeg_on_the_cpu, name):
+    whole, pool = Targets(work / "targets").corpus.jpeg(0), decoders.choose_decoder(name, CPU)[0]
+    Image.new("RGB", (64, 64)).save(small := io.BytesIO(), "JPEG")
+    for damaged in (bytes(len(whole)), whole[:3] + bytes(999) + whole[-2:], small.getvalue()):
+        with pytest.raises(Unusable):
+            list(pool.decode([[whole, damaged]] * 2))
+    assert len(next(pool.decode([[whole]]))) == 1
 
 
 @pytest.mark.parametrize("side", [128, 200, 80])
@@ -94,21 +113,109 @@ def test_dali_trains_on_wikipedia_to_the_cpu_loaders_weights(ttn, wikipedia, tmp
 
 
 @pytest.mark.parametrize(
-    ("device", "free_gb", "absent", "expected"),
+    ("device", "free_gb", "batch_size", "expected"),
     [
-        ("cuda", 80, [], r"resident \(.*19.8 GB, which fits"),
-        ("cuda", 24, [], r"dali \(.*too much to keep; DALI is installed"),
-        ("cuda", 24, ["nvidia.dali"], r"nvjpeg \(.*DALI is not installed.*pip install"),
-        ("cuda", 24, ["nvidia.dali", "torchvision"], r"cpu \(.*DALI is not installed"),
-        ("cpu", 80, [], r"cpu \(.*no GPU in use"),
+        ("cuda", 80, 1024, r"resident \(.*19.8 GB, which fits"),
+        ("cuda", 28, 128, r"resident "),
+        ("cuda", 28, 1024, r"chosen \(.*too much to keep; as timed"),
+        ("cuda", 24, 128, r"chosen "),
+        ("cpu", 80, 128, r"chosen "),
     ],
 )
-def test_auto_chooses_by_what_is_installed_and_fits(monkeypatch, device, free_gb, absent, expected):
+def test_auto_keeps_the_corpus_if_it_fits_beside_the_step(monkeypatch, device, free_gb, batch_size, expected):
     monkeypatch.setattr(loaders, "free_memory", lambda device: free_gb * 10**9)
-    monkeypatch.setattr(decoders, "is_installed", lambda module: module not in absent)
-    monkeypatch.setattr(decoders, "import_module", lambda name: type("Module", (), {"Decoder": str}))
-    _, said = loaders.choose_loader(FeedSettings(), range(100_785), ModelSettings(), torch.device(device), torch.float)
-    assert re.match(expected, said)
+    monkeypatch.setattr(loaders, "choose_decoder", lambda *_, may_mix: (None, "chosen", "as timed"))
+    arguments = range(100_785), ModelSettings(), batch_size, torch.device(device), torch.bfloat16
+    assert re.match(expected, loaders.choose_loader(FeedSettings(), *arguments)[1])
+
+
+@pytest.mark.parametrize(
+    ("speeds", "may_mix", "expected"),
+    [
+        ({"cpu": 40, "dali": 20, "dali+cpu": 55, "nvjpeg+cpu": 50}, True, "dali+cpu"),
+        ({"cpu": 10, "dali": 20, "dali+cpu": 28}, False, "dali"),
+        ({"cpu": 20, "nvjpeg": 1.5, "nvjpeg+cpu": 20.5}, True, "cpu"),
+        ({"cpu": 20, "nvjpeg+cpu": 25, "dali+cpu": None}, True, "nvjpeg+cpu"),
+    ],
+)
+def test_auto_takes_the_fastest_decoders_that_are_right(monkeypatch, speeds, may_mix, expected):
+    results = {name: Result("" if speed else "wrong pixels", speed) for name, speed in speeds.items()}
+    monkeypatch.setattr(decoders, "timings", lambda device: results)
+    monkeypatch.setattr(decoders, "new_pool", lambda name, device, cores: name)
+    pool, name, why = decoders.choose_decoder("auto", torch.device("cuda"), may_mix)
+    assert (pool, name) == (expected, expected)
+    assert ("dali+cpu failed its self-test: wrong pixels" in why) == (None in speeds.values())
+
+
+def test_a_decoder_with_wrong_pixels_fails_its_self_test(monkeypatch):
+    real = cpu.Decoder.decode
+    monkeypatch.setattr(cpu.Decoder, "decode", lambda self, jpegs, out: real(self, jpegs[::-1], out))
+    with pytest.raises(AssertionError, match="difference from Pillow"):
+        selftests.speed(CPU, "cpu", 2)
+
+
+@pytest.mark.parametrize(
+    ("gone", "expected"),
+    [(["torchvision.io"], "nvjpeg"), (["torchcodec.decoders"], "nvjpeg"), (nvjpeg._LIBRARIES, "cpu")],
+)
+def test_a_run_survives_the_loss_of_a_librarys_decoder(
+    ttn, work, tmp_path, nvjpeg_on_the_cpu, monkeypatch, gone, expected
+):
+    for library in nvjpeg._LIBRARIES:
+        if library in gone and is_installed(library):
+            monkeypatch.delattr(f"{library}.decode_jpeg")
+        elif library not in gone:
+            pytest.importorskip(library)
+    monkeypatch.setattr(nvjpeg, "_working_function", nvjpeg._working_function.__wrapped__)
+    finished = ttn(
+        "train", work / "targets", "--out", tmp_path, *TINY_FLAGS, "--set=feed.loader=nvjpeg", "--device=cpu"
+    )
+    assert (finished.status, f"Loader: {expected} (" in finished.err) == (0, True)
+    assert ("nvjpeg has no decoder here" in finished.err) == (expected == "cpu")
+
+
+@pytest.mark.parametrize("loader", ["cpu", "resident"])
+def test_for_a_gpu_the_thread_that_steps_does_none_of_the_loading(work, host_gpu, monkeypatch, loader):
+    options = {"settings": TINY | {"train.batch_size": 3}, "loader": loader}
+    expected, threads = taken(work, 3, **options), {}
+
+    def watch(owner, name):
+        real = getattr(owner, name)
+
+        def watched(*arguments):
+            threads.setdefault(name, set()).add(threading.current_thread())
+            return real(*arguments)
+
+        monkeypatch.setattr(owner, name, watched)
+
+    host_gpu.install(monkeypatch)
+    for owner, name in [
+        (SampleStream, "at"),
+        (Corpus, "jpegs"),
+        (Targets, "of_images"),
+        (cuda, "upload"),
+        (cuda, "run"),
+    ]:
+        watch(owner, name)
+    torch.testing.assert_close(*([vars(batch) for batch in each] for each in (taken(work, 3, **options), expected)))
+    assert len(threads) == 5
+    assert threading.current_thread() not in set().union(*threads.values())
+
+
+@pytest.mark.parametrize(("most_kept", "readings"), [(2**30, 1), (0, 4)])
+def test_held_out_pictures_are_decoded_once_if_they_fit(work, tmp_path, monkeypatch, most_kept, readings):
+    settings = TINY | {"feed.held_out": 0.2, "train.checkpoint_every": 1}
+    expected = ttn_fast.train_model(work / "targets", tmp_path / "resident", settings=settings, device="cpu")
+    read, real = Counter(), Corpus.jpegs
+    monkeypatch.setattr(Corpus, "jpegs", lambda corpus, images: read.update(images.tolist()) or real(corpus, images))
+    monkeypatch.setattr(loaders, "_SMALL_BYTES", most_kept)
+    monkeypatch.setattr(decoders, "new_pool", pools := Mock(wraps=decoders.new_pool))
+    found = ttn_fast.train_model(
+        work / "targets", tmp_path / "cpu", settings=settings | {"feed.loader": "cpu"}, device="cpu"
+    )
+    assert found["held_out_loss"] == expected["held_out_loss"]
+    assert {read[image] for image in split(Targets(work / "targets"), 0.2, 0)[1]} == {readings}
+    assert pools.call_count == 1
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,5 @@
+import queue
+import threading
 from types import SimpleNamespace
 
 import numpy as np
@@ -44,6 +46,20 @@ def test_a_split_parts_whole_articles_and_leaves_some_to_train_on(articles, shar
     trained, held_out = split(targets, share, seed)
     assert sorted([*trained, *held_out]) == np.flatnonzero(has_words[owners]).tolist()
     assert len(trained) and not set(owners[trained]) & set(owners[held_out])
+
+
+def test_the_next_epoch_is_shuffled_beforehand_on_another_thread(monkeypatch):
+    shuffled, real = queue.SimpleQueue(), SampleStream._order
+
+    def order(self, epoch):
+        shuffled.put((epoch, threading.current_thread() is threading.main_thread()))
+        return real(self, epoch)
+
+    monkeypatch.setattr(SampleStream, "_order", order)
+    (walked := stream(100, 10)).at(30)
+    assert [shuffled.get(timeout=60) for _ in range(2)] == [(3, False), (4, False)]
+    walked.at(40)
+    assert shuffled.get(timeout=60) == (5, False)
 
 
 def test_a_sorted_corpus_is_shuffled_whole_and_anew():

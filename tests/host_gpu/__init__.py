@@ -48,8 +48,9 @@ class HostGpu:
 
     def install(self, monkeypatch):
         """From here on, the operators take every tensor for a GPU's."""
-        monkeypatch.setattr(cuda, "is_on_gpu", lambda tensor: True)
+        monkeypatch.setattr(cuda, "is_gpu", lambda device: True)
         monkeypatch.setattr(cuda, "why_unavailable", lambda: "")
+        monkeypatch.setattr(cuda, "_failures", {torch.device("cpu"): {}})
         monkeypatch.setattr(cuda, "run", self.run)
         monkeypatch.setattr(kl_topk, "_gpu_of", lambda *matrices: torch.device("cpu"))
         monkeypatch.setattr(kl_topk_gpu, "_has_room", lambda device: True)

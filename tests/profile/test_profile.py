@@ -33,8 +33,8 @@ def profile(work, tmp_path, monkeypatch):
 
 @pytest.fixture
 def slow_decoding(monkeypatch):
-    fill = cpu._fill
-    monkeypatch.setattr(cpu, "_fill", lambda job: time.sleep(0.25) or fill(job))
+    decode = cpu.Decoder.decode
+    monkeypatch.setattr(cpu.Decoder, "decode", lambda *arguments: time.sleep(0.25) or decode(*arguments))
 
 
 def test_a_slow_loader_is_blamed_and_replaced(profile, slow_decoding):

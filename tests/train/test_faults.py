@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 import time
+from unittest.mock import Mock
 
 import pytest
 from runs import EVERY_STEP, assert_same_run, ended, forked, train_arguments, wait_for_training
@@ -58,6 +59,26 @@ def test_steps_go_on_while_a_checkpoint_is_written_and_do_not_leak_into_it(train
     before_step(6, lambda _: later_step.set())
     train()
     assert copies[0].equal(load_file(tmp_path / "whole/model.safetensors")["fc8.weight"])
+
+
+def test_checkpoints_by_time_pass_over_those_that_come_too_soon(train, before_step, tmp_path, monkeypatch):
+    clock = Mock(monotonic=lambda: 0)
+    monkeypatch.setattr(checkpoints, "time", clock)
+    before_step(4, lambda _: setattr(clock, "monotonic", lambda: 61))
+    monkeypatch.setattr(checkpoints.Checkpoints, "keep_newest", lambda *_: None)
+    train(steps=13, checkpoint_seconds=60)
+    assert saved_steps(tmp_path / "model") == [6, 13]
+    lines = read_jsonl(tmp_path / "model/metrics.jsonl")
+    assert [line["step"] for line in lines if "held_out_loss" in line] == [3, 6, 9, 12, 13]
+
+
+def test_by_time_no_step_waits_for_a_slow_disk(train, before_step, tmp_path, monkeypatch):
+    last_step, save = threading.Event(), checkpoints.save_tensors
+    monkeypatch.setattr(checkpoints, "save_tensors", lambda *arguments: last_step.wait(60) and save(*arguments))
+    monkeypatch.setattr(checkpoints.Checkpoints, "keep_newest", lambda *_: None)
+    before_step(13, lambda _: last_step.set())
+    train(steps=13, checkpoint_seconds=1e-9)
+    assert saved_steps(tmp_path / "model") == [3, 13]
 
 
 def flip_a_bit(content):

@@ -4,8 +4,9 @@ It replays the recorded operators on the recorded memory, and no Python. So a ra
 frozen at capture shows as a difference from the eager step, and reading a tensor's value is an error.
 """
 
+import pkgutil
 from contextlib import contextmanager, nullcontext
-from unittest.mock import Mock
+from unittest.mock import Mock, call
 
 import pytest
 import torch
@@ -13,12 +14,16 @@ from tiny import TINY
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from ttn_fast import selftest
 from ttn_fast.kernels import cuda
 from ttn_fast.kernels.crop_flip_normalise import pack
 from ttn_fast.model.start import new_network
 from ttn_fast.recipes import PAPER, SMALL
-from ttn_fast.train import graph, learner
+from ttn_fast.selftest import Result
+from ttn_fast.train import graph, learner, selftests
 from ttn_fast.train.learner import Learner
+from ttn_fast.train.optimisers import CaffeSgd
+from ttn_fast.train.team import ALONE
 from ttn_fast.train.waits import Waits
 
 SIZES = TINY | {"model.channels": [8, 8, 8, 8, 8], "model.hidden": 16, "train.batch_size": 3}
@@ -49,10 +54,15 @@ class Tape(TorchDispatchMode):
                     kept.copy_(new)
 
 
-def graphed(monkeypatch, *arguments):
+@pytest.fixture
+def stand_in(host_gpu, monkeypatch):
+    """From here on, `Learner.use_graph` works. It gives what the two streams of a step were told, in order."""
+    host_gpu.install(monkeypatch)
+    streams, learners, real = Mock(), [], Learner.use_graph
+
     @contextmanager
     def capture(tape, **_options):
-        state = [*made.state().values(), *made.optimiser.copies.values()]
+        state = [*learners[-1].state().values(), *learners[-1].optimiser.copies.values()]
         before, run = [tensor.clone() for tensor in state], cuda.run
         with monkeypatch.context() as patch, tape:
             patch.setattr(cuda, "run", lambda *launch: (run(*launch), tape.calls.append((run, launch, {}, None))))
@@ -63,8 +73,15 @@ def graphed(monkeypatch, *arguments):
     fake = Mock(CUDAGraph=Tape, graph=capture, device=nullcontext, stream=nullcontext)
     monkeypatch.setattr(graph, "torch", Mock(cuda=fake, zeros_like=torch.zeros_like))
     monkeypatch.setattr(graph, "WARM_UP", 1)
-    monkeypatch.setattr(learner, "_why_eager", lambda *_: "")
-    made = Learner(*arguments)
+    monkeypatch.setattr(Learner, "use_graph", lambda self: learners.append(self) or real(self))
+    monkeypatch.setattr(torch.cuda, "Stream", lambda device: streams.side)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda: streams.main)
+    monkeypatch.setattr(torch.cuda, "stream", nullcontext)
+    return streams
+
+
+def graphed(*arguments):
+    (made := Learner(*arguments)).use_graph()
     return made
 
 
@@ -79,19 +96,58 @@ def trained(make, recipe, dtype):
     return it.state() | {"losses": torch.stack(losses)}
 
 
-@pytest.mark.parametrize(("recipe", "dtype"), [(PAPER, torch.bfloat16), (PAPER, torch.float16), (SMALL, torch.float32)])
-def test_a_replayed_step_is_the_eager_step(host_gpu, monkeypatch, recipe, dtype):
-    host_gpu.install(monkeypatch)
+@pytest.mark.parametrize(
+    ("recipe", "dtype"),
+    [(PAPER, torch.bfloat16), (PAPER, torch.float16), (SMALL, torch.float32), (SMALL, torch.float16)],
+)
+def test_a_replayed_step_is_the_eager_step(stand_in, recipe, dtype):
     eager = trained(Learner, recipe.changed(SIZES), dtype)
-    replayed = trained(lambda *arguments: graphed(monkeypatch, *arguments), recipe.changed(SIZES), dtype)
+    replayed = trained(graphed, recipe.changed(SIZES), dtype)
     torch.testing.assert_close(replayed, eager, atol=0, rtol=0)
 
 
-def test_a_rate_that_is_read_on_the_host_is_caught(host_gpu, monkeypatch):
-    host_gpu.install(monkeypatch)
+def test_the_dense_layers_are_updated_on_a_side_stream_before_the_convolutions_backward_pass(stand_in):
+    recipe = PAPER.changed(SIZES)
+    it = graphed(new_network(recipe.model, torch.ones(6), 0), recipe.train, torch.device("cpu"), torch.bfloat16)
+    it.optimiser.update = lambda gradients, *_: stand_in.update(*gradients)
+    it.network.conv5.weight.register_hook(lambda _: stand_in.conv5_gradient() and None)
+    it.step(torch.randn(3, 3, 67, 67), torch.rand(3, 6), rate=0.1)
+    fork, join = call.side.wait_stream(stand_in.main), call.main.wait_stream(stand_in.side)
+    *early, rest = stand_in.mock_calls
+    assert early == [fork, call.update("fc7.weight"), fork, call.update("fc6.weight"), call.conv5_gradient(), join]
+    assert set(rest.args) == set(it.optimiser.weights) - {"fc6.weight", "fc7.weight"}
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_the_self_test_catches_a_graph_that_froze_the_rate(stand_in, monkeypatch, is_frozen):
+    monkeypatch.setattr(cuda, "is_gpu", lambda device: False)
+    monkeypatch.setattr(cuda, "is_traced", lambda: True)  # the references, which the tape can see, and are quick
+    monkeypatch.setattr(selftests, "WARM_UP", 1)
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", False)
+    if is_frozen:
+        real = CaffeSgd.update
+        monkeypatch.setattr(
+            CaffeSgd, "update", lambda self, gradients, rate, *_: real(self, gradients, torch.full((), rate.tolist()))
+        )
+    with pytest.raises(AssertionError, match=r"over 0\.01") if is_frozen else nullcontext():
+        assert selftests.difference(torch.device("cpu"), "caffenet", "sgd", "fp32", False) == {"difference": 0}
+
+
+def test_a_graph_that_failed_its_self_test_gives_way(monkeypatch):
+    network, asked = new_network(PAPER.changed(SIZES).model, torch.ones(6), 0), []
+    monkeypatch.setattr(
+        selftest, "results", lambda what, tests, device: asked.append(tests) or {"graph": Result("NaN")}
+    )
+    why = learner._why_eager(network, PAPER.train, torch.device("cuda"), torch.bfloat16, ALONE, False)
+    assert why == "it failed its self-test: NaN"
+    ((function, *arguments),) = asked[0].values()
+    assert (pkgutil.resolve_name(function), arguments) == (selftests.difference, ["caffenet", "sgd", "bf16", False])
+
+
+def test_a_rate_that_is_read_on_the_host_is_caught(stand_in, monkeypatch):
     monkeypatch.setattr(Learner, "_learn", lambda self, *batch: self._rate.item() * batch[1].sum())
     with pytest.raises(AssertionError, match="waits for the GPU"):
-        trained(lambda *arguments: graphed(monkeypatch, *arguments), PAPER.changed(SIZES), torch.float32)
+        trained(graphed, PAPER.changed(SIZES), torch.float32)
 
 
 def test_the_whole_network_learns_alike_on_the_cuda_and_numba_kernels(host_gpu, monkeypatch):

@@ -12,7 +12,7 @@ from ttn_fast.train import optimisers
 from ttn_fast.train.learner import Learner
 from ttn_fast.train.optimisers import ApexSgd, CaffeSgd, Muon
 
-RECIPE = SMALL.changed(TINY)
+RECIPE, CPU = SMALL.changed(TINY), torch.device("cpu")
 
 
 def network():
@@ -65,14 +65,37 @@ def test_a_dead_unit_fades_to_zero_and_never_to_subnormals(kind, decay):
     assert not faded[0].any()
 
 
-def test_an_fp16_overflow_counts_as_no_gradient_and_halves_the_scale():
-    settings = RECIPE.changed({"train.weight_decay": 0}).train
-    learner = Learner(network(), settings, torch.device("cpu"), torch.float16)
+@pytest.mark.parametrize("optimizer", ["sgd", "muon", "apex", "sgd on the CUDA kernel"])
+def test_an_fp16_overflow_skips_the_whole_update_and_halves_the_scale(request, monkeypatch, optimizer):
+    monkeypatch.setattr(optimisers, "fused_sgd", lambda device: torch.optim.SGD)
+    if "CUDA" in optimizer:
+        request.getfixturevalue("host_gpu").install(monkeypatch)
+    settings = RECIPE.changed({"train.optimizer": optimizer.split()[0]}).train
+    learner, batch = Learner(network(), settings, CPU, torch.float16), (torch.randn(2, 3, 67, 67), torch.eye(6)[:2])
+
+    def learned():
+        optimiser = learner.optimiser
+        return copy.deepcopy([optimiser.weights, optimiser.copies, optimiser.state])
+
+    learner.state()["loss_scale"].fill_(16)
+    learner.step(*batch, rate=0.01)
+    before = learned()
+    assert all(velocity.any() for name, velocity in before[2].items() if "velocity" in name)
     learner.state()["loss_scale"].fill_(2.0**40)
-    before = learner.weights()["fc6.weight"].clone()
-    assert learner.step(torch.randn(2, 3, 67, 67), torch.eye(6)[:2], rate=0.1).isfinite()
-    assert torch.equal(learner.weights()["fc6.weight"], before)
+    assert learner.step(*batch, rate=0.1).isfinite()
+    torch.testing.assert_close(learned(), before, atol=0, rtol=0)
     assert learner.state()["loss_scale"] == 2.0**39
+
+
+@pytest.mark.parametrize("kind", [CaffeSgd, Muon, ApexSgd])
+def test_the_loss_scale_changes_nothing_that_is_learned(monkeypatch, kind):
+    monkeypatch.setattr(optimisers, "fused_sgd", lambda device: torch.optim.SGD)
+    plain, scaled = (kind(network(), RECIPE.train, torch.float32) for _ in range(2))
+    for _ in range(2):
+        gradients = {name: torch.randn_like(weight) for name, weight in plain.weights.items()}
+        plain.update(gradients, torch.tensor(0.02))
+        scaled.update({name: 64 * gradients[name] for name in gradients}, torch.tensor(0.02), torch.tensor(1 / 64))
+    torch.testing.assert_close([scaled.weights, scaled.state], [plain.weights, plain.state])
 
 
 def test_apex_learns_as_caffe_does_across_a_drop(monkeypatch):

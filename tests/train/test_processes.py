@@ -23,6 +23,7 @@ from ttn_fast.train.team import Team
 
 ENDLESS = EVERY_STEP | {"train.steps": 10**6, "train.checkpoint_every": 10**6}
 UNEVEN = EVERY_STEP | {"train.batch_size": 6, "train.precision": "fp32", "train.mixup": True, "feed.held_out": 0.1}
+WITH_NORMS = {"model.backbone": "caffenet-bn", "train.learning_rate": 0.01}
 SIZES = [26, 10, 3]
 SEVERAL_RUNS = """
 import json, sys, torch, ttn_fast
@@ -66,9 +67,13 @@ def on_four(source, work, tmp_path_factory):
     for size in SIZES:
         ttn_fast.train_model(**run(f"one-{size}", size))
     ttn_fast.train_model(**run("one-then-four", steps=5))
+    with_norms = [run(name) for name in ("norms-one", "norms-four")]
+    for each in with_norms:
+        each["settings"] |= WITH_NORMS
+    ttn_fast.train_model(**with_norms[0])
     exact = {"recipe": "small", "schedule": "step", "precision": "bf16"}
     ttn_fast.train_model(**run("compiled", steps=1, **exact))  # or all four would compile the same kernels
-    runs = [run(f"four-{size}", size) for size in SIZES]
+    runs = [run(f"four-{size}", size) for size in SIZES] + with_norms[1:]
     runs += [run("one-then-four"), run("four-then-one", steps=5), run("too-few", batch_size=3)]
     runs += [run("whole", **exact), run("resumed", steps=5, **exact), run("resumed", **exact)]
     runs += [run("whole", **exact), run("whole", momentum=0.5, **exact)]
@@ -86,6 +91,12 @@ def test_uneven_shares_learn_what_one_process_does(on_four, size):
     for ours, theirs in zip(read_jsonl(four / "metrics.jsonl"), read_jsonl(one / "metrics.jsonl"), strict=True):
         keys = {"step", "loss", "held_out_loss"} & set(theirs)
         assert {key: ours[key] for key in keys} == pytest.approx({key: theirs[key] for key in keys}, rel=1e-4)
+
+
+def test_batch_norm_takes_its_statistics_from_all_the_processes(on_four):
+    one, four = (load_file(on_four[0] / name / "model.safetensors") for name in ("norms-one", "norms-four"))
+    assert one["norms.4.running_var"].ne(1).all()
+    torch.testing.assert_close(four, one, rtol=1e-3, atol=1e-5)
 
 
 @pytest.mark.parametrize("name", ["one-then-four", "four-then-one"])

@@ -2,8 +2,10 @@
 
 import copy
 import hashlib
-import mmap
+import itertools
+import os
 import threading
+import weakref
 from array import array
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
@@ -45,7 +47,7 @@ def content_key(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:32]
 
 
-def jpeg_hash(jpeg: bytes | memoryview) -> int:
+def jpeg_hash(jpeg: bytes) -> int:
     """The first 64 bits of its `content_key`."""
     return int.from_bytes(hashlib.sha256(jpeg).digest()[:8])
 
@@ -65,14 +67,14 @@ class Corpus:
     def __init__(self, artefact: Artefact) -> None:
         self.artefact = artefact
         self.article_count: int = artefact.summary["articles"]
-        self.offsets = np.load(artefact.file(_OFFSETS), mmap_mode="r")
+        self.offsets = np.asarray(np.load(artefact.file(_OFFSETS), mmap_mode="r"))
         self.hashes: np.ndarray | None = None  # each image's `jpeg_hash`
         if _HASHES in artefact.files:
             self.hashes = np.asarray(np.load(artefact.file(_HASHES), mmap_mode="r"))
         self._is_checked = np.zeros(len(self.offsets), bool)  # threads that race at worst check an image twice
         self._checked_files: set[str] = set()
         self._file_locks = {name: threading.Lock() for name in artefact.files}
-        self._has_read = False
+        self._shards: dict[int, _OpenFile] = {}
 
     def __len__(self) -> int:
         return len(self.offsets)
@@ -92,7 +94,6 @@ class Corpus:
         view = copy.copy(self)
         view.offsets, view.article_of_image = self.offsets[:count], self.article_of_image[:count]
         view.hashes = None if self.hashes is None else self.hashes[:count]
-        vars(view).pop("shards", None)
         return view
 
     def require_images(self) -> Self:
@@ -100,44 +101,36 @@ class Corpus:
             raise InputError(f"{self.artefact.path} was ingested with --text-only, so only `ttn topics` can use it.")
         return self
 
+    def jpegs(self, images: np.ndarray) -> list[bytes]:
+        """Each system call releases the GIL, so threads read at once, even from a slow disk."""
+        places = self._places(images)
+        for descriptor, start, length in places if len(places) > 1 and hasattr(os, "posix_fadvise") else ():
+            os.posix_fadvise(descriptor, start, length, os.POSIX_FADV_WILLNEED)  # the disk gets them all at once
+        jpegs = [os.pread(descriptor, length, start) for descriptor, start, length in places]
+        for image, jpeg in itertools.compress(zip(images.tolist(), jpegs, strict=True), ~self._is_checked[images]):
+            self._check(image, jpeg)
+        return jpegs
+
     def jpeg(self, image: int) -> bytes:
-        _, shard, start, length = self.offsets[image].item()
-        jpeg = self.shards[shard][start : start + length]
-        if not self._is_checked[image]:
-            self._check(image, shard, jpeg)
-        return jpeg
+        return self.jpegs(np.array([image]))[0]
 
-    def read_jpeg(self, image: int) -> bytes:
-        """For one pass: what `jpeg` has mapped counts as the process's memory from then on."""
-        shard, jpeg = self._read(image)
-        if self.hashes is not None or self._has_read:  # a single thumbnail is not worth a pass over its shard
-            self._check(image, shard, jpeg)
-        self._has_read = True
-        return jpeg
-
-    def verify(self, images: np.ndarray) -> None:
-        """For a reader of `shards`: raises `InputError` if one of these is damaged. Each is checked only once."""
-        for image in images[~self._is_checked[images]].tolist():
-            _, shard, start, length = self.offsets[image].item()
-            self._check(image, shard, memoryview(self.shards[shard])[start : start + length])
+    def peek(self, image: int) -> bytes:
+        """For a thumbnail, which in format 1 is not worth the check of its whole shard."""
+        if self.hashes is not None:
+            return self.jpeg(image)
+        ((descriptor, start, length),) = self._places(np.array([image]))
+        return os.pread(descriptor, length, start)
 
     def hash_of(self, image: int) -> int:
         """One image's `jpeg_hash`, at the cost of reading it at most."""
-        return jpeg_hash(self._read(image)[1]) if self.hashes is None else self.hashes.item(image)
+        return jpeg_hash(self.peek(image)) if self.hashes is None else self.hashes.item(image)
 
     def hashes_of(self, images: np.ndarray) -> np.ndarray:
         """Many images' `jpeg_hash`, from data that has been checked."""
         if self.hashes is None:
-            return np.fromiter(map_ahead(lambda image: jpeg_hash(self.read_jpeg(image)), images), np.uint64)
+            return np.fromiter(map_ahead(lambda image: jpeg_hash(self.jpeg(image)), images), np.uint64)
         self._check_file(_HASHES)
         return self.hashes[images]
-
-    def will_need(self, images: np.ndarray) -> None:
-        """Have the system start reading these. A corpus larger than memory would otherwise stall on each in turn."""
-        for _, shard, start, length in self.offsets[images].tolist() if hasattr(mmap, "MADV_WILLNEED") else ():
-            self.shards[shard].madvise(
-                mmap.MADV_WILLNEED, start - start % mmap.PAGESIZE, length + start % mmap.PAGESIZE
-            )
 
     def articles(self, *columns: str) -> Iterator[dict[str, str]]:
         return read_rows(self.artefact.file(_ARTICLES), columns)
@@ -152,32 +145,27 @@ class Corpus:
     def image_table(self) -> TableReader:
         return TableReader(self.artefact.file(_IMAGES))
 
-    @cached_property
-    def shards(self) -> list[mmap.mmap]:
-        self._check_file(_OFFSETS)
-        shards = []
-        for number in range(int(self.offsets["shard"].max()) + 1):
-            with self.artefact.file(shard_name(number)).open("rb") as file:
-                shards.append(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-        return shards
+    def _places(self, images: np.ndarray) -> list[tuple[int, int, int]]:
+        """Each one's open file, start and length."""
+        places = []
+        for image, (_, shard, start, length) in zip(images.tolist(), self.offsets[images].tolist(), strict=True):
+            if shard not in self._shards and shard_name(shard) in self.artefact.files:
+                self._shards.setdefault(shard, _OpenFile(self.artefact.file(shard_name(shard))))
+            if not (file := self._shards.get(shard)) or not 0 <= start < start + length <= file.size:
+                self._refuse(image)
+            places.append((file.descriptor, start, length))
+        return places
 
-    def _read(self, image: int) -> tuple[int, bytes]:
-        _, shard, start, length = self.offsets[image].item()
-        if not 0 <= start < start + length <= self.artefact.files.get(shard_name(shard), 0):
-            self._refuse(image, shard)
-        with self.artefact.file(shard_name(shard)).open("rb", buffering=0) as file:
-            file.seek(start)
-            return shard, file.read(length)
-
-    def _check(self, image: int, shard: int, jpeg: bytes | memoryview) -> None:
+    def _check(self, image: int, jpeg: bytes) -> None:
         if self.hashes is None:
             self._check_file(_OFFSETS)
-            self._check_file(shard_name(shard))
+            self._check_file(shard_name(self.offsets["shard"][image]))
         elif jpeg_hash(jpeg) != self.hashes.item(image):
-            self._refuse(image, shard)
+            self._refuse(image)
         self._is_checked[image] = True
 
-    def _refuse(self, image: int, shard: int) -> NoReturn:
+    def _refuse(self, image: int) -> NoReturn:
+        shard = self.offsets["shard"][image]
         for table in self.artefact.files.keys() & {_OFFSETS, _HASHES}:  # the fault may be theirs
             self.artefact.checked_file(table)
         raise InputError(
@@ -190,6 +178,13 @@ class Corpus:
             if name not in self._checked_files:
                 self.artefact.checked_file(name)
                 self._checked_files.add(name)
+
+
+class _OpenFile:
+    def __init__(self, path: Path) -> None:
+        self.descriptor = os.open(path, os.O_RDONLY)
+        self.size = os.fstat(self.descriptor).st_size
+        weakref.finalize(self, os.close, self.descriptor).atexit = False  # other threads may read to the last
 
 
 class CorpusWriter:

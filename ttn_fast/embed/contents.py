@@ -40,7 +40,7 @@ def entries(unit: Unit, corpora: Mapping[str, Corpus], fps: float, scratch: Path
 def _images(unit: Unit, corpus: Corpus) -> Iterator[Entry]:
     numbers = range(unit.start, unit.start + unit.size)
     for number, row in zip(numbers, corpus.image_table.take(numbers), strict=True):
-        yield Entry(row | {"place": number, "stamp": unit.stamp}, partial(corpus.read_jpeg, number))
+        yield Entry(row | {"place": number, "stamp": unit.stamp}, partial(corpus.jpeg, number))
 
 
 def _members(tar: Path, row: dict[str, str], scratch: Path) -> Iterator[Entry]:

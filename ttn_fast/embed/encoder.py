@@ -36,7 +36,7 @@ class Encoder:
         self, network: Network, device: torch.device, precision: str, loader: str = "auto", model: Path | None = None
     ) -> None:
         precision, why_precision = choose_precision(precision, device)
-        self._decoder, loader, why_loader = choose_decoder(loader, device)
+        self._decoders, loader, why_loader = choose_decoder(loader, device)
         self._device, self._dtype = device, DTYPES[precision]
         self._network = network.to(device).eval().compute_in(self._dtype)
         self._store: FeatureStore | None = None
@@ -61,7 +61,7 @@ class Encoder:
     ) -> Iterator[tuple[list[Entry], dict[str, np.ndarray]]]:
         """`pad` fills the last batch up. Rounding depends on a batch's size, though not on what else is in it."""
         asked, delivered = itertools.tee(_packed_batches(entries, on_unusable, batch_size))
-        decoded = self._decoder.decode([jpeg for _, jpeg in batch] for batch in asked)
+        decoded = self._decoders.decode([jpeg for _, jpeg in batch] for batch in asked)
         try:
             with naming_what_to_lower("Lower --batch-size"):
                 for pixels, batch in zip(decoded, delivered, strict=True):

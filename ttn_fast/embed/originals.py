@@ -47,7 +47,7 @@ def _from_corpus(index: Path, row: Mapping[str, Any], longest: int) -> Image.Ima
     corpus = Artefact.open(index.resolve() / row["corpus"], "corpus", "size")  # for every thumbnail
     if corpus.fingerprint != row["stamp"]:
         raise Unusable("missing_image", f"the corpus {corpus.path.resolve()} has changed")
-    return open_picture(Corpus(corpus).read_jpeg(row["place"]), longest=longest)
+    return open_picture(Corpus(corpus).peek(row["place"]), longest=longest)
 
 
 def _member(tar: Path, row: Mapping[str, Any]) -> bytes:

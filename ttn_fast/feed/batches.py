@@ -6,11 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ttn_fast.feed.loaders import choose_loader
+from ttn_fast.feed.loaders import choose_loader, with_targets
 from ttn_fast.feed.samples import SampleStream, split
 from ttn_fast.feed.settings import FeedSettings
 from ttn_fast.kernels.crop_flip_normalise import unpack
-from ttn_fast.kernels.cuda import upload
 from ttn_fast.model.settings import ModelSettings
 from ttn_fast.topics.targets import Targets
 
@@ -32,12 +31,8 @@ def batches(
     device: torch.device,
 ) -> Iterator[Batch]:
     stream = SampleStream(split(targets, feed.held_out, seed)[0], batch_size, model, seed)
-    loader, _ = choose_loader(feed, targets.corpus, model, device, torch.float32)
+    loader, _ = choose_loader(feed, targets.corpus, model, batch_size, device, torch.float32)
     return (
-        Batch(
-            unpack(packed, model.crop_size),
-            upload(targets.of_images(samples.ids), device),
-            torch.from_numpy(samples.ids),
-        )
-        for samples, packed in loader.load(stream.starting_at(start))
+        Batch(unpack(packed, model.crop_size), samples.targets, torch.from_numpy(samples.ids))
+        for samples, packed in with_targets(loader, stream.starting_at(start), targets, device)
     )

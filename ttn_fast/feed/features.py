@@ -83,6 +83,9 @@ class FeatureLoader:
         rows, device = self._rows, self.network.step.device  # computed now, not in the first step
         return ((samples, upload(np.asarray(rows[samples.ids]), device)) for samples in batches)
 
+    def keeping(self, images: np.ndarray) -> Loader:
+        return self
+
     @cached_property
     def _rows(self) -> np.ndarray:
         corpus = self.source.corpus
@@ -120,6 +123,6 @@ def choose_feature_loader(
     feed: FeedSettings, corpus: Corpus, network: PretrainedNet, device: torch.device, dtype: torch.dtype, folder: Path
 ) -> tuple[Loader, str]:
     """Each picture is decoded once, so none is kept resident."""
-    decoder, name, why = choose_decoder("auto" if feed.loader == "resident" else feed.loader, device)
-    loader = FeatureLoader(DecodingLoader(decoder, corpus, network.settings, dtype), network, folder)
+    decoders, name, why = choose_decoder("auto" if feed.loader == "resident" else feed.loader, device)
+    loader = FeatureLoader(DecodingLoader(decoders, corpus, network.settings, dtype), network, folder)
     return loader, f"{name} ({why}), for features that are computed once"

@@ -5,7 +5,8 @@ The randomness is a hash of our own, because NumPy does not promise the same num
 
 import itertools
 from collections.abc import Iterator
-from typing import NamedTuple
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +20,7 @@ _SPLIT, _ORDER, _CROP, _MIXUP, _DRAW = range(5)
 class Samples(NamedTuple):
     ids: np.ndarray  # rows in the corpus
     crops: np.ndarray  # [n, 3]: top, left, flipped
+    targets: Any = None  # `loaders.with_targets` puts a tensor of [n, topics] here
 
 
 class SampleStream:
@@ -27,7 +29,7 @@ class SampleStream:
     def __init__(self, images: np.ndarray, batch_size: int, model: ModelSettings, seed: int) -> None:
         self._images, self.batch_size, self.model, self.seed = images, batch_size, model, seed
         self._offsets = model.image_size - model.crop_size + 1
-        self._epoch, self._order = -1, images
+        self._orders: dict[int, Future[np.ndarray]] = {}
 
     def at(self, step: int) -> Samples:
         positions = step * self.batch_size + np.arange(self.batch_size)
@@ -40,9 +42,15 @@ class SampleStream:
         return map(self.at, itertools.count(step))
 
     def _shuffled(self, epoch: int) -> np.ndarray:
-        if epoch != self._epoch:
-            self._epoch, self._order = epoch, self._images[np.argsort(_hash(self.seed, _ORDER, epoch, self._images))]
-        return self._order
+        """A thread shuffles the next epoch meanwhile: for all of Wikipedia that takes as long as 200 steps on a GPU."""
+        if epoch not in self._orders or epoch + 1 not in self._orders:
+            thread = ThreadPoolExecutor(1)
+            self._orders = {one: self._orders.get(one) or thread.submit(self._order, one) for one in (epoch, epoch + 1)}
+            thread.shutdown(wait=False)
+        return self._orders[epoch].result()
+
+    def _order(self, epoch: int) -> np.ndarray:
+        return self._images[np.argsort(_hash(self.seed, _ORDER, epoch, self._images))]
 
 
 def centre_crops(count: int, model: ModelSettings) -> np.ndarray:

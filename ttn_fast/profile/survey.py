@@ -10,13 +10,14 @@ import torch
 
 from ttn_fast.devices import DTYPES, choose_precision, describe_device, free_memory
 from ttn_fast.errors import InputError
+from ttn_fast.feed import decoders
 from ttn_fast.profile import layers, trials
 from ttn_fast.progress import muted, say
 from ttn_fast.train.setup import Setup, Training
 
 T = TypeVar("T")
 
-_LOADERS = ("cpu", "nvjpeg", "dali", "resident")
+_LOADERS = (*decoders.NAMES, "resident")
 _GAIN_WORTH_A_FLAG = 1.05  # less may be noise
 _WAIT_THAT_BLAMES_THE_LOADER = 0.25
 # Shares of the time allowed, for each trial of the kind.
@@ -97,11 +98,14 @@ def _loaders(training: Training, seconds: float) -> tuple[dict[str, float], dict
     speeds, unavailable = {}, {}
     for name in _LOADERS:
         try:
-            (changed := training.changed({"feed.loader": name})).loader()
+            _, chosen = (changed := training.changed({"feed.loader": name})).loader()
         except InputError as error:
             unavailable[name] = str(error)
-        else:
+            continue
+        if chosen.split()[0] == name:
             speeds[name] = _trial(changed, trials.loader_alone, seconds)
+        else:
+            unavailable[name] = f"It gives way to {chosen}."
     return speeds, unavailable
 
 

@@ -60,8 +60,8 @@ def draw_sample(run: Run, encoder: Encoder, count: int, seed: int) -> Sample:
         jpegs = _from_index(run.index, rows)
     elif run.targets:
         corpus = run.targets.corpus
-        corpus.will_need(numbers := draw(total := len(corpus), count, seed))
-        rows, jpegs = corpus.image_table.take(numbers.tolist()), list(map(corpus.jpeg, numbers))
+        numbers = draw(total := len(corpus), count, seed)
+        rows, jpegs = corpus.image_table.take(numbers.tolist()), corpus.jpegs(numbers)
     else:
         raise NotApplicable(f"{run.why_no_corpus} For pictures, run `ttn embed` and report on its INDEX.")
     if not (distinct := {jpeg: place for place, jpeg in enumerate(jpegs) if jpeg}):

@@ -14,7 +14,7 @@ TARGETS, HAS_WORDS = "targets.npy", "has_words.npy"
 class Targets:
     def __init__(self, path: PathLike) -> None:
         self.artefact = Artefact.open(path, "targets")
-        self.rows: np.ndarray = self.artefact.load(TARGETS, partial(np.load, mmap_mode="r"))
+        self.rows: np.ndarray = np.asarray(self.artefact.load(TARGETS, partial(np.load, mmap_mode="r")))
         self.has_words: np.ndarray = self.artefact.load(HAS_WORDS, np.load)
 
     @cached_property
@@ -22,4 +22,4 @@ class Targets:
         return Corpus(self.artefact.input("corpus")).require_images()
 
     def of_images(self, images: np.ndarray) -> np.ndarray:
-        return np.asarray(self.rows[self.corpus.article_of_image[images]])
+        return self.rows[self.corpus.article_of_image[images]]

@@ -3,6 +3,7 @@
 The step pays for one copy of the state. A thread checks that copy and writes it.
 """
 
+import time
 import zlib
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -30,6 +31,7 @@ class Checkpoints:
         self._thread = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
         self._copy: dict[str, Tensor] = {}
+        self._last_saved = time.monotonic()
 
     def __len__(self) -> int:
         return len(self._paths())
@@ -40,14 +42,27 @@ class Checkpoints:
     def __exit__(self, *_: object) -> None:
         self._thread.shutdown()
 
+    def reserve(self, state: dict[str, Tensor]) -> None:
+        """Room for the copy, before the first step: new memory takes ten times as long to fill."""
+        self._copy = {
+            name: torch.zeros(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
+            for name, tensor in state.items()
+        }
+
     def save(self, step: int, state: dict[str, Tensor]) -> None:
         self.wait()
         for name, tensor in state.items():
-            if name not in self._copy:
-                self._copy[name] = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
-            self._copy[name].copy_(tensor, non_blocking=True)
+            if tensor.is_cuda:
+                self._copy[name].copy_(tensor, non_blocking=True)
+            else:  # torch's threads would wait for each other, tensor by tensor, while the decoders have the cores
+                np.copyto(self._copy[name].numpy(), tensor.numpy())
         copied = torch.cuda.current_stream().record_event() if any(t.is_cuda for t in state.values()) else None
-        self._writing = self._thread.submit(self._write, step, copied)
+        self._writing, self._last_saved = self._thread.submit(self._write, step, copied), time.monotonic()
+
+    def is_due(self, seconds: float) -> bool:
+        """Whether the last one is that old, and on disk. With 0, the step waits for that instead."""
+        is_writing = self._writing is not None and not self._writing.done()
+        return not seconds or (time.monotonic() - self._last_saved >= seconds and not is_writing)
 
     def wait(self) -> None:
         """Until the last one is on disk. Raises what went wrong with it."""

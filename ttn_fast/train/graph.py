@@ -9,6 +9,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from ttn_fast.streams import background_paused
+
 WARM_UP = 11
 
 
@@ -51,6 +53,6 @@ class Graphed:
     def _capture(self, inputs: tuple[Tensor, ...]) -> None:
         gc.collect()  # an earlier graph that was collected during the capture would spoil it
         self._inputs, self._graph = [torch.zeros_like(tensor) for tensor in inputs], torch.cuda.CUDAGraph()
-        # In the default mode, a CUDA call by a decoder's thread or NCCL's watchdog would spoil the capture.
-        with torch.cuda.graph(self._graph, stream=self._stream, capture_error_mode="thread_local"):
+        # In the default mode, a CUDA call by NCCL's watchdog or the checkpoints' thread would spoil the capture.
+        with background_paused(), torch.cuda.graph(self._graph, stream=self._stream, capture_error_mode="thread_local"):
             self._output = self._step(*self._inputs)

@@ -1,13 +1,20 @@
 """One training step, and all the state that it changes. That state is on the device, and the step never reads it."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 
+from ttn_fast import selftest
+from ttn_fast.devices import DTYPES
 from ttn_fast.model.network import Network
+from ttn_fast.train.batch_norm import SyncedBatchNorm
 from ttn_fast.train.graph import Graphed
 from ttn_fast.train.optimisers import OPTIMISERS
 from ttn_fast.train.settings import TrainSettings
@@ -15,6 +22,8 @@ from ttn_fast.train.task import Forward, topic_loss
 from ttn_fast.train.team import ALONE, Team
 
 _FIRST_LOSS_SCALE, _STEPS_TO_DOUBLE_IT = 2.0**12, 2000
+_DENSE_WEIGHTS = ("fc6.weight", "fc7.weight")
+_SELFTEST = "ttn_fast.train.selftests:difference"
 
 
 class Learner:
@@ -37,9 +46,20 @@ class Learner:
         share = team.share(settings.batch_size)
         network.first_sample = share.start
         self._weight = (share.stop - share.start) * team.size / settings.batch_size  # as DDP takes a plain mean
-        self._forward: Forward | None = network if team.size == 1 else None
-        self.why_eager = _why_eager(network, settings, device, team, self.optimiser.reads_rate)
-        self._step: Callable[..., Tensor] = self._learn if self.why_eager else Graphed(self._learn, device)
+        self._forward: Forward | None = None if team.is_distributed else network
+        has_batch_norm = any(isinstance(module, _BatchNorm) for module in network.modules())
+        self._statistics: Any = SyncedBatchNorm if team.is_distributed and has_batch_norm else nullcontext
+        self._step: Callable[..., Tensor] = self._learn
+        self._update_stream: torch.cuda.Stream | None = None
+        self.why_eager = _why_eager(network, settings, device, dtype, team, self.optimiser.reads_rate)
+        if not self.why_eager:
+            self.use_graph()
+
+    def use_graph(self) -> None:
+        self._step = Graphed(self._learn, self.device)
+        # Otherwise no weight may move before all the gradients are known to be finite, or have been summed.
+        if not (self._scales_loss or self._team.is_distributed):
+            self._update_stream = torch.cuda.Stream(self.device)
 
     def step(self, *batch: Tensor, rate: float) -> Tensor:
         """Learn from one batch. The loss is returned on the device, so that nothing waits for it."""
@@ -73,9 +93,11 @@ class Learner:
     def _learn(self, *batch: Tensor) -> Tensor:
         if self._forward is None:
             self._forward = self._distributed(batch)
-        loss = self._loss(self._forward, *batch)
+        with self._statistics():
+            loss = self._loss(self._forward, *batch)
         loss = loss if self._weight == 1 else loss * self._weight
-        (loss * self._loss_scale if self._scales_loss else loss).backward()  # not autograd.grad, which DDP ignores
+        with self._updating_dense_layers_early(self._update_stream) if self._update_stream else nullcontext():
+            (loss * self._loss_scale if self._scales_loss else loss).backward()  # not autograd.grad, which DDP ignores
         self.update()
         return loss.detach()
 
@@ -83,7 +105,29 @@ class Learner:
         """Move the weights by the gradients that they hold."""
         gradients = {name: weight.grad for name, weight in self.network.named_parameters() if weight.grad is not None}
         self.network.zero_grad()
-        self.optimiser.update(self._unscaled(gradients) if self._scales_loss else gradients, self._rate)
+        self.optimiser.update(gradients, self._rate, self._unscale(gradients) if self._scales_loss else None)
+
+    @contextmanager
+    def _updating_dense_layers_early(self, stream: torch.cuda.Stream) -> Iterator[None]:
+        """fc6 and fc7 are nearly all the weights, and their gradients come first.
+
+        Their update is bound by memory and the convolutions' backward pass by arithmetic, so the two run side by side.
+        """
+
+        def update(name: str, weight: Tensor) -> None:
+            assert weight.grad is not None
+            stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(stream):
+                self.optimiser.update({name: weight.grad}, self._rate)
+
+        weights = {name: self.network.get_parameter(name) for name in _DENSE_WEIGHTS}
+        with ExitStack() as hooks:
+            for name, weight in weights.items():
+                hooks.enter_context(weight.register_post_accumulate_grad_hook(partial(update, name)))
+            yield
+        torch.cuda.current_stream().wait_stream(stream)
+        for weight in weights.values():
+            weight.grad = None  # only now, as the other stream was reading its memory
 
     def _distributed(self, batch: tuple[Tensor, ...]) -> Forward:
         """DDP, made in the first step so that it is on the stream that captures.
@@ -95,22 +139,25 @@ class Learner:
         with warnings.catch_warnings(action="ignore"):  # torch 2.13 renamed `broadcast_buffers`
             ddp = DistributedDataParallel(self.network, broadcast_buffers=False, gradient_as_bucket_view=True)
         before = [buffer.clone() for buffer in self.network.buffers()]
-        self._loss(ddp, *batch).backward()
+        with self._statistics():
+            loss = self._loss(ddp, *batch)
+        loss.backward()
         self.network.zero_grad()
         for buffer, value in zip(self.network.buffers(), before, strict=True):
             buffer.copy_(value)
         return ddp
 
-    def _unscaled(self, gradients: dict[str, Tensor]) -> dict[str, Tensor]:
-        """An overflow counts as a gradient of zero, and halves the scale. Skipping the step would need the host."""
-        largest = torch.stack([gradient.norm(torch.inf).float() for gradient in gradients.values()])
-        is_finite, factor = largest.isfinite().all(), 1 / self._loss_scale.view(1)  # one dimension, to promote to fp32
-        growth = 1 + (self.network.step % _STEPS_TO_DOUBLE_IT == 0)
-        self._loss_scale *= torch.where(is_finite, growth, 0.5)
-        return {name: torch.where(is_finite, gradient, 0) * factor for name, gradient in gradients.items()}
+    def _unscale(self, gradients: dict[str, Tensor]) -> Tensor:
+        """What undoes the loss scale. After an overflow it is zero, which skips the update, and the scale halves."""
+        is_finite = torch.stack([gradient.norm(torch.inf).float() for gradient in gradients.values()]).isfinite().all()
+        unscale = is_finite / self._loss_scale
+        self._loss_scale *= torch.where(is_finite, 1 + (self.network.step % _STEPS_TO_DOUBLE_IT == 0), 0.5)
+        return unscale
 
 
-def _why_eager(network: Network, settings: TrainSettings, device: torch.device, team: Team, reads_rate: bool) -> str:
+def _why_eager(
+    network: Network, settings: TrainSettings, device: torch.device, dtype: torch.dtype, team: Team, reads_rate: bool
+) -> str:
     """Why the step is not a CUDA graph. Empty if it is."""
     if device.type != "cuda":
         return "there is no GPU in use"
@@ -118,6 +165,11 @@ def _why_eager(network: Network, settings: TrainSettings, device: torch.device, 
         return "as asked"
     if network.settings.is_pretrained:
         return "a pretrained backbone's code may wait for the GPU"
-    if team.size > 1 and "nccl" not in torch.distributed.get_backend():
+    if team.is_distributed and "nccl" not in torch.distributed.get_backend():
         return "only NCCL's all-reduce can be captured"
-    return f"{settings.optimizer} takes its rate from the host" if reads_rate else ""
+    if reads_rate:
+        return f"{settings.optimizer} takes its rate from the host"
+    precision = next(name for name in DTYPES if DTYPES[name] == dtype)
+    step = network.settings.backbone, settings.optimizer, precision, team.is_distributed
+    (result,) = selftest.results("the graphed step", {"graph": [_SELFTEST, *step]}, device).values()
+    return result.problem and f"it failed its self-test: {result.problem}"

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ttn_fast.errors import TrainingError, diverged
+from ttn_fast.kernels import cuda
 from ttn_fast.progress import Progress, say
 from ttn_fast.train.checkpoints import Checkpoints
 from ttn_fast.train.learner import Learner
@@ -49,7 +50,9 @@ class Loop:
 
     def run(self, done: int, steps: int) -> None:
         settings, unread, waits = self.settings, [], Waits(self.learner.device)
-        look_every = 1 if self.learner.device.type == "cpu" else _STEPS_BETWEEN_LOOKS_AT_A_GPU
+        look_every = _STEPS_BETWEEN_LOOKS_AT_A_GPU if cuda.is_gpu(self.learner.device) else 1
+        if self.checkpoints is not None:
+            self.checkpoints.reserve(self.learner.state())
         with (
             closing(self.task.batches(done)) as batches,
             stop_requests(listens=self.checkpoints is not None or not self.team.leads) as signals,
@@ -61,35 +64,43 @@ class Loop:
                     batch = next(batches)
                 unread.append(self.learner.step(*batch, rate=settings.rate_at(step - 1, steps)))
 
-                saves = step % settings.checkpoint_every == 0 or step == steps
+                evaluates = step % settings.checkpoint_every == 0 or step == steps
                 logs = step % settings.log_every == 0
-                if not (saves or logs or step % look_every == 0):
+                if not (evaluates or logs or step % look_every == 0):
                     continue
-                stops = self._look(window, unread, waits.take(), step, bool(signals)) and step < steps
+                is_asked, is_due = self._look(window, unread, waits.take(), step, bool(signals))
+                stops = is_asked and step < steps
                 values = self._values(window, step, steps)
                 progress.note = "loss {loss:.3f}, {images_per_second:,.0f} images/s, data wait {data_wait:.0%}".format(
                     **values
                 )
                 progress.advance(len(unread))
                 unread = []
-                if saves or logs or stops:
-                    self._record(step, values | (self._evaluated() if saves else {}), saves or stops)
+                if evaluates or logs or stops:
+                    saves = (evaluates and is_due) or stops or step == steps
+                    self._record(step, values | (self._evaluated() if evaluates else {}), saves)
                     window = _Window()
                 if stops:
                     self._stop(step, signals)
             self._finish_writing()
 
-    def _look(self, window: _Window, unread: list[Tensor], waited: float, step: int, is_asked: bool) -> bool:
-        """Add the team's latest steps to `window`. True if any member was asked to stop."""
-        has_failed = self.checkpoints is not None and self.checkpoints.has_failed()
-        asks, failures, waits, *losses = self.team.sum([is_asked, has_failed, waited, *torch.stack(unread).tolist()])
+    def _look(
+        self, window: _Window, unread: list[Tensor], waited: float, step: int, is_asked: bool
+    ) -> tuple[bool, bool]:
+        """Add the team's latest steps to `window`. Whether any member was asked to stop, and a checkpoint is due."""
+        has_failed = is_due = False
+        if self.checkpoints is not None:
+            seconds = self.settings.seconds_between_checkpoints(self.learner.device.type == "cuda")
+            has_failed, is_due = self.checkpoints.has_failed(), self.checkpoints.is_due(seconds)
+        own = [is_asked, is_due, has_failed, waited, *torch.stack(unread).tolist()]
+        asks, dues, failures, waits, *losses = self.team.sum(own)
         if failures:
             self._finish_writing()
         for place in np.flatnonzero(~np.isfinite(losses)).tolist():
             raise diverged("loss is", step - len(losses) + 1 + place)
         window.losses += [loss / self.team.size for loss in losses]
         window.waited += waits / self.team.size
-        return asks > 0
+        return asks > 0, dues > 0
 
     def _values(self, window: _Window, step: int, steps: int) -> dict[str, float]:
         seconds, count = time.perf_counter() - window.started, len(window.losses)

@@ -5,6 +5,7 @@ Each update writes its copy as it goes, so no step casts a weight, and gradients
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -35,17 +36,22 @@ class Optimiser(ABC):
         return self.settings.backbone_rate if name.startswith("backbone.") else 1
 
     @abstractmethod
-    def update(self, gradients: dict[str, Tensor], rate: Tensor) -> None: ...
+    def update(self, gradients: dict[str, Tensor], rate: Tensor, unscale: Tensor | None = None) -> None:
+        """Move the weights that `gradients` names.
+
+        With a scaled loss, `unscale` multiplies the gradients. If it is zero they overflowed, and nothing may change.
+        """
 
 
 class CaffeSgd(Optimiser):
-    def update(self, gradients: dict[str, Tensor], rate: Tensor) -> None:
-        for name, weight in self.weights.items():
+    def update(self, gradients: dict[str, Tensor], rate: Tensor, unscale: Tensor | None = None) -> None:
+        for name, gradient in gradients.items():
+            weight = self.weights[name]
             own_rate, decay = (rate, self.settings.weight_decay) if weight.ndim > 1 else (2 * rate, 0.0)
             if (share := self.share_of_rate(name)) != 1:
                 own_rate = share * own_rate
             velocity, momentum = self.state[f"{name}/velocity"], float(self.settings.momentum)
-            sgd_update(weight, velocity, gradients[name], self.copies.get(name), own_rate, momentum, float(decay))
+            sgd_update(weight, velocity, gradient, self.copies.get(name), own_rate, momentum, float(decay), unscale)
 
 
 class ApexSgd(Optimiser):
@@ -67,7 +73,10 @@ class ApexSgd(Optimiser):
             self._sgd.state[weight]["momentum_buffer"] = velocity
         self.state["last_rate"] = torch.zeros(())
 
-    def update(self, gradients: dict[str, Tensor], rate: Tensor) -> None:
+    def update(self, gradients: dict[str, Tensor], rate: Tensor, unscale: Tensor | None = None) -> None:
+        if unscale is not None and not unscale.item():
+            return
+        gradients = _unscaled(gradients, unscale)
         last, now = self.state["last_rate"].item(), rate.item()
         for velocity in self._velocities if now and last != now else ():
             velocity *= last / now
@@ -116,22 +125,27 @@ class Muon(Optimiser):
             self._rest.setdefault(self.share_of_rate(name), []).append(name)
             self.state[f"{name}/square"], self.state[f"{name}/count"] = torch.zeros_like(weight), weight.new_zeros(())
 
-    def update(self, gradients: dict[str, Tensor], rate: Tensor) -> None:
-        momentum = self.settings.momentum
-        for name in self._hidden:
+    def update(self, gradients: dict[str, Tensor], rate: Tensor, unscale: Tensor | None = None) -> None:
+        gradients, momentum = _unscaled(gradients, unscale), self.settings.momentum
+        fresh: Any = 1 - momentum  # the gradient's share of the new velocity
+        overflowed = None if unscale is None else (unscale == 0).float()
+        if overflowed is not None:
+            rate, fresh = rate * (1 - overflowed), fresh * (1 - overflowed)
+        for name in filter(gradients.__contains__, self._hidden):
             weight, gradient, velocity = map(
                 _as_matrix, (self.weights[name], gradients[name].float(), self.state[f"{name}/velocity"])
             )
-            torch.hardshrink(velocity.lerp_(gradient, 1 - momentum), self._NEGLIGIBLE, out=velocity)
+            torch.hardshrink(velocity.lerp_(gradient, fresh), self._NEGLIGIBLE, out=velocity)
             direction = _orthogonalised(gradient.lerp(velocity, momentum), self._dtype)
             weight.mul_(1 - rate * self.settings.weight_decay).addcmul_(direction, rate, value=-1)
             torch.hardshrink(weight, self._NEGLIGIBLE, out=weight)
             if name in self.copies:
                 self.copies[name].copy_(self.weights[name])
         for share, names in self._rest.items():
-            self._adamw(names, gradients, rate * (self._ADAM_SHARE_OF_RATE * share))
+            if names := [name for name in names if name in gradients]:
+                self._adamw(names, gradients, rate * (self._ADAM_SHARE_OF_RATE * share), overflowed)
 
-    def _adamw(self, names: list[str], gradients: dict[str, Tensor], rate: Tensor) -> None:
+    def _adamw(self, names: list[str], gradients: dict[str, Tensor], rate: Tensor, overflowed: Tensor | None) -> None:
         velocities, squares, counts = (
             [self.state[f"{name}/{part}"] for name in names] for part in ("velocity", "square", "count")
         )
@@ -143,6 +157,7 @@ class Muon(Optimiser):
             [],
             counts,
             fused=True,
+            found_inf=overflowed,
             amsgrad=False,
             beta1=self.settings.momentum,
             beta2=0.999,
@@ -154,6 +169,12 @@ class Muon(Optimiser):
 
 
 OPTIMISERS: dict[str, type[Optimiser]] = {"sgd": CaffeSgd, "apex": ApexSgd, "muon": Muon}
+
+
+def _unscaled(gradients: dict[str, Tensor], unscale: Tensor | None) -> dict[str, Tensor]:
+    if unscale is None:
+        return gradients
+    return {name: (gradient.float() * unscale).where(unscale != 0, 0) for name, gradient in gradients.items()}
 
 
 def _as_matrix(weight: Tensor) -> Tensor:

@@ -10,7 +10,14 @@ from ttn_fast.errors import InputError
 from ttn_fast.model.bundle import RUN
 from ttn_fast.output import Output, Plan
 
-FREE_TO_CHANGE = {"feed.loader", "train.cuda_graph", "train.log_every", "train.checkpoint_every", "train.patience"}
+FREE_TO_CHANGE = {
+    "feed.loader",
+    "train.cuda_graph",
+    "train.log_every",
+    "train.checkpoint_every",
+    "train.checkpoint_seconds",
+    "train.patience",
+}
 
 
 @dataclass(frozen=True)

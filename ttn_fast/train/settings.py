@@ -4,6 +4,7 @@ from typing import Literal
 from ttn_fast.config import Settings, setting
 
 _AUTO_EPOCHS, _FEWEST_AUTO_STEPS, _MOST_AUTO_STEPS = 24, 200, 10_000
+_AUTO_CHECKPOINT_SECONDS = 60  # 2,000 steps may take a GPU less time than a checkpoint takes a disk
 
 
 @dataclass(frozen=True)
@@ -37,12 +38,20 @@ class TrainSettings(Settings):
     cuda_graph: bool = setting(True, "On a GPU, replay the step as one CUDA graph.")
     log_every: int = setting(20, "Steps between lines of metrics.jsonl.", least=1)
     checkpoint_every: int = setting(2000, "Steps between checkpoints, each with the held-out loss.", least=1)
+    checkpoint_seconds: float | Literal["auto"] = setting(
+        "auto",
+        "A checkpoint that falls due sooner than this after the last is passed over. `auto` is 60 on a GPU, else 0.",
+        least=0,
+    )
     patience: float = setting(120.0, "Seconds for which a process may be silent before the others give up.", least=5)
 
     def total_steps(self, images: int) -> int:
         if self.steps != "auto":
             return self.steps
         return min(max(_AUTO_EPOCHS * images // self.batch_size, _FEWEST_AUTO_STEPS), _MOST_AUTO_STEPS)
+
+    def seconds_between_checkpoints(self, on_gpu: bool) -> float:
+        return _AUTO_CHECKPOINT_SECONDS * on_gpu if self.checkpoint_seconds == "auto" else self.checkpoint_seconds
 
     def rate_at(self, step: int, steps: int) -> float:
         """The rate of the update that follows `step` finished ones."""

@@ -55,9 +55,10 @@ class Training:
     def changed(self, values: dict[str, Any]) -> Self:
         return replace(self, feed=self.feed.changed(values), train=self.train.changed(values))
 
-    def loader(self) -> tuple[Loader, str]:
+    def loader(self, processes: int = 1) -> tuple[Loader, str]:
         dtype = DTYPES[choose_precision(self.train.precision, self.device)[0]]
-        return choose_loader(self.feed, self.targets.corpus, self.model, self.device, dtype)
+        batch_size = -(-self.train.batch_size // processes)
+        return choose_loader(self.feed, self.targets.corpus, self.model, batch_size, self.device, dtype)
 
 
 class Setup:
@@ -82,9 +83,9 @@ class Setup:
         if folder and isinstance(network, PretrainedNet) and training.model.is_frozen:
             loader, self._loader = choose_feature_loader(training.feed, targets.corpus, network, device, dtype, folder)
         else:
-            loader, self._loader = training.loader()
+            loader, self._loader = training.loader(team.size)
         stream = SampleStream(images, train.batch_size, training.model, training.seed)
-        self.task = TopicTask(targets, loader, stream, held_out, train.mixup, team)
+        self.task = TopicTask(targets, loader, stream, held_out, train.mixup, team, device)
         self.learner = Learner(network, train, device, dtype, team)
 
     def summary(self) -> dict[str, Any]:

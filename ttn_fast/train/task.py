@@ -3,15 +3,15 @@
 from collections.abc import Callable, Generator
 from contextlib import closing
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ttn_fast.feed.loaders import Loader
+from ttn_fast.feed.loaders import Loaded, Loader, with_targets
 from ttn_fast.feed.samples import Samples, SampleStream, in_order, mixup_share
-from ttn_fast.kernels.cuda import upload
 from ttn_fast.kernels.sigmoid_cross_entropy import sigmoid_cross_entropy
 from ttn_fast.topics.targets import Targets
 from ttn_fast.train.team import ALONE, Team
@@ -44,31 +44,37 @@ class TopicTask:
     held_out: np.ndarray
     mixup: bool
     team: Team = ALONE
+    device: torch.device = torch.device("cpu")  # noqa: RUF009  (it cannot change)
 
     def batches(self, start: int) -> Generator[tuple[Tensor, ...], None, None]:
         share = self.team.share(self.stream.batch_size)
         places = np.arange(share.start - self.mixup, share.stop)  # place -1 is the batch's last
-        own = (Samples(ids[places], crops[places]) for ids, crops in self.stream.starting_at(start))
-        return self._with_targets(self.loader.load(own), start)
+        own = (Samples(samples.ids[places], samples.crops[places]) for samples in self.stream.starting_at(start))
+        self._held_out_loader  # noqa: B018  (ready now, or a step would wait for it)
+        return self._mixed(with_targets(self.loader, own, self.targets, self.device), start)
 
     def evaluate(self, network: Forward) -> dict[str, float]:
         if not len(self.held_out):
             return {}
         size = -(-self.stream.batch_size // self.team.size)
-        own = in_order(self.held_out[self.team.share(len(self.held_out))], size, self.stream.model)
-        losses = [len(x) * topic_loss(network, x, self._targets(samples, x)) for samples, x in self.loader.load(own)]
+        own = in_order(self._own_held_out, size, self.stream.model)
+        loaded = with_targets(self._held_out_loader, own, self.targets, self.device)
+        losses = [len(images) * topic_loss(network, images, samples.targets) for samples, images in loaded]
         (total,) = self.team.sum([torch.stack(losses).sum().item() if losses else 0])
         return {"held_out_loss": total / len(self.held_out)}
 
-    def _with_targets(
-        self, loaded: Generator[tuple[Samples, Tensor], None, None], start: int
-    ) -> Generator[tuple[Tensor, ...], None, None]:
+    @property
+    def _own_held_out(self) -> np.ndarray:
+        return self.held_out[self.team.share(len(self.held_out))]
+
+    @cached_property
+    def _held_out_loader(self) -> Loader:
+        return self.loader.keeping(self._own_held_out) if len(self.held_out) else self.loader
+
+    def _mixed(self, loaded: Loaded, start: int) -> Generator[tuple[Tensor, ...], None, None]:
         with closing(loaded):
             for step, (samples, images) in enumerate(loaded, start + 1):
-                batch = [images, self._targets(samples, images)]
+                batch = [images, samples.targets]
                 if self.mixup:
                     batch.append(images.new_full((), mixup_share(self.stream.seed, step), dtype=torch.float32))
                 yield tuple(batch)
-
-    def _targets(self, samples: Samples, images: Tensor) -> Tensor:
-        return upload(self.targets.of_images(samples.ids), images.device)

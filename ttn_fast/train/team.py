@@ -37,6 +37,11 @@ class Team:
         """Only the leader writes, so the others need not see its disk."""
         return self.rank == 0
 
+    @property
+    def is_distributed(self) -> bool:
+        """Also in a process group of one, so that one GPU can try the code for many."""
+        return self.size > 1 or self.decisions is not None
+
     def share(self, count: int) -> slice:
         """This process's run of `count` things. Runs differ in length by one at most."""
         return slice(count * self.rank // self.size, count * (self.rank + 1) // self.size)

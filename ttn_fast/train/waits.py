@@ -6,6 +6,8 @@ from contextlib import contextmanager
 
 import torch
 
+_MOST_STEPS_QUEUED = 3  # enough to keep a GPU busy; each holds a batch's memory
+
 
 class Waits:
     """The host runs ahead of a GPU, so its clock says little there: two events on the GPU's own stream time the gap."""
@@ -17,6 +19,8 @@ class Waits:
     @contextmanager
     def timed(self) -> Iterator[None]:
         if self._device.type == "cuda":
+            if len(self._gaps) > _MOST_STEPS_QUEUED:
+                self._gaps[-_MOST_STEPS_QUEUED - 1][1].synchronize()
             before = self._event()
             yield
             self._gaps.append((before, self._event()))
@@ -34,4 +38,5 @@ class Waits:
         return seconds
 
     def _event(self) -> torch.cuda.Event:
-        return torch.cuda.current_stream(self._device).record_event(torch.cuda.Event(enable_timing=True))
+        """Waiting for it sleeps, and leaves the core to the decoders."""
+        return torch.cuda.current_stream(self._device).record_event(torch.cuda.Event(enable_timing=True, blocking=True))

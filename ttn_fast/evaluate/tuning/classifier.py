@@ -82,7 +82,7 @@ class _Batches:
     stream: SampleStream
 
     def batches(self, start: int) -> Generator[tuple[Tensor, ...], None, None]:
-        for rows, crops in self.stream.starting_at(start):
+        for rows, crops, _ in self.stream.starting_at(start):
             yield (images := self.crops(rows, crops)), upload(self.labels[rows], images.device)
 
     def evaluate(self, network: Forward) -> dict[str, Any]:

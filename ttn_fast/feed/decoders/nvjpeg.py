@@ -1,49 +1,58 @@
-"""Decoding with nvJPEG through torchvision, on a thread and a stream of its own, so that it overlaps the step."""
+"""Decoding with nvJPEG, through TorchCodec or else torchvision, which is handing its decoders over to it."""
 
-import warnings
-from collections.abc import Generator, Iterable, Sequence
+import functools
+import io
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from typing import Any
 
 import torch
+from PIL import Image
 from torch import Tensor
-from torchvision.io import ImageReadMode, decode_jpeg
 
-from ttn_fast.corpus.pictures import Unusable
+from ttn_fast.corpus.pictures import SIDE, Unusable
 from ttn_fast.devices import is_gpu_fault
-from ttn_fast.threads import map_ahead
+from ttn_fast.streams import finish
 
-_BATCHES_AHEAD = 3
+_LIBRARIES = ("torchcodec.decoders", "torchvision.io")
+_THREADS = 2  # one reads and parses while the GPU decodes for the other
 
-warnings.filterwarnings("ignore", category=DeprecationWarning, module=r"torchvision\.io\.image")
+
+def decoders(device: torch.device, cores: int) -> list["Decoder"]:
+    return [Decoder(_working_function(device))] * _THREADS
 
 
 class Decoder:
-    def __init__(self, device: torch.device) -> None:
-        self._device, self._backend = device, torch.get_device_module(device)  # torch.cpu has stand-ins for streams
-        self._stream = self._backend.Stream(device)
+    run_length = 256
 
-    def decode(self, batches: Iterable[Sequence[bytes]]) -> Generator[Tensor, None, None]:
-        # One thread: torchvision has one decoder, behind a lock.
-        for pixels in map_ahead(self._decode, batches, ahead=_BATCHES_AHEAD, threads=1):
-            if pixels.is_cuda:  # its memory must not return to our stream while the step reads it
-                pixels.record_stream(torch.cuda.current_stream(self._device))
-            yield pixels
+    def __init__(self, decode_jpeg: Callable[..., Any]) -> None:
+        self._decode_jpeg = decode_jpeg
 
-    def _decode(self, jpegs: Sequence[bytes]) -> Tensor:
+    def decode(self, jpegs: Sequence[bytes], out: Tensor) -> None:
         data = torch.frombuffer(bytearray().join(jpegs), dtype=torch.uint8).split([len(jpeg) for jpeg in jpegs])
-        with self._backend.stream(self._stream):
+        try:
             # torchvision allocates on this stream but writes from another, without waiting (pytorch/vision#9606).
-            # So this one is drained on both sides: it has nothing queued that could still use that memory.
-            self._drain()
-            try:
-                pictures = decode_jpeg(list(data), ImageReadMode.RGB, self._device)
-            except RuntimeError as error:
-                if is_gpu_fault(error):
-                    raise
-                raise Unusable("unreadable_image", str(error)) from None
-            pixels = torch.stack(pictures).permute(0, 2, 3, 1).contiguous()
-            self._drain()
-        return pixels
+            # That is safe only because nothing here is freed while work is still queued.
+            pictures = self._decode_jpeg(list(data), mode="RGB", device=out.device)
+            planes = torch.stack(pictures)
+            out.copy_(planes.permute(0, 2, 3, 1))
+        except RuntimeError as error:
+            if is_gpu_fault(error):
+                raise
+            raise Unusable("unreadable_image", str(error)) from None
+        finish(out.device)
 
-    def _drain(self) -> None:
-        if self._device.type == "cuda":
-            self._stream.synchronize()
+
+@functools.cache
+def _working_function(device: torch.device) -> Callable[..., Any]:
+    """A library may be absent, too old or too new to have the decoder, or built without it. Only a try tells."""
+    Image.new("RGB", (SIDE, SIDE)).save(jpeg := io.BytesIO(), "JPEG")
+    problems = []
+    for library in _LIBRARIES:
+        try:
+            decode_jpeg = import_module(library).decode_jpeg
+            decode_jpeg([torch.frombuffer(jpeg.getbuffer(), dtype=torch.uint8)], mode="RGB", device=device)
+            return decode_jpeg
+        except (ImportError, AttributeError, RuntimeError, OSError) as error:
+            problems.append(f"{library}: {str(error).strip().partition(chr(10))[0]}")
+    raise ImportError("; ".join(problems))
