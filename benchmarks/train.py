@@ -25,7 +25,7 @@ from stock import flop_per_image, stock_caffenet
 import ttn_fast
 from ttn_fast.devices import DTYPES, choose_precision, tune_process
 from ttn_fast.extras import is_installed
-from ttn_fast.feed.decoders import missing
+from ttn_fast.feed.decoders import NAMES, missing
 from ttn_fast.kernels.crop_flip_normalise import MEAN_BGR
 from ttn_fast.threads import thread_count
 from ttn_fast.topics.targets import Targets
@@ -42,7 +42,7 @@ class Course(NamedTuple):
     windows: int
 
 
-ON_A_CPU, ON_A_GPU = Course(128, 1, 2, 3), Course(128, 40, 2, 10)
+ON_A_CPU, ON_A_GPU, LARGE_BATCH = Course(128, 1, 2, 3), Course(128, 40, 2, 10), Course(1024, 20, 1, 3)
 
 
 def ours(targets: Path, device: torch.device, course: Course, settings: dict[str, Any]) -> race.Measures:
@@ -117,7 +117,7 @@ def unpack(targets: Targets, files: Path) -> None:
 
 def gpu_contenders(targets: Path, files: Path, device: torch.device, course: Course) -> race.Contenders:
     """On a CPU these only serve to check this script."""
-    loaders = [name for name in ("dali", "nvjpeg") if not missing(name, device)] + ["resident"]
+    loaders = [name for name in NAMES if not missing(name, device)] + ["resident"]
     rows = {name: {"feed.loader": name} for name in loaders}
     if device.type == "cuda" and is_installed("amp_C"):
         rows["resident, apex"] = {"feed.loader": "resident", "train.optimizer": "apex"}

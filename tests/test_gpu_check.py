@@ -1,64 +1,126 @@
-"""The script's own logic, on the CPU at a small size."""
+"""The packed check's own logic, on the CPU at a small size, in an environment with only what a bare machine has."""
 
 import json
 import os
+import subprocess
 import sys
 import time
+import venv
+import zipfile
+from contextlib import nullcontext
+from importlib import metadata
 from pathlib import Path
 
 import pytest
 import torch
-from runs import ended, python
+from packaging.requirements import Requirement
 
-from ttn_fast.kernels import dropout
+from scripts import gpu_pack
+from ttn_fast.topics.targets import Targets
 
 SCRIPTS = Path(__file__).parents[1] / "scripts"
+BARE = ["torch", "torchvision", "numba", "numpy", "pillow", "pyarrow"]  # CuPy is of no use here
+
+
+def with_requirements(names, extras=("",)):
+    for name in names:
+        yield (found := metadata.distribution(name))
+        for needed in map(Requirement, found.requires or []):
+            if not needed.marker or any(needed.marker.evaluate({"extra": extra}) for extra in extras):
+                yield from with_requirements([needed.name], ["", *needed.extras])
+
+
+def top_levels(distribution):
+    return {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}
 
 
 @pytest.fixture
-def script(monkeypatch):
-    monkeypatch.setattr(sys, "path", [str(SCRIPTS), *sys.path])
-    import gpu_check
-
-    return gpu_check
+def bare_python(tmp_path):
+    venv.create(tmp_path / "env", symlinks=True)
+    (site,) = tmp_path.glob("env/lib/python*/site-packages")
+    for found in {found.name: found for found in with_requirements(BARE)}.values():
+        for name in top_levels(found):
+            if not (site / name).exists():
+                (site / name).symlink_to(found.locate_file(name))
+    for name in ("dali", "nvimgcodec"):  # they share a folder with torch's CUDA libraries
+        (site / "sitecustomize.py").open("a").write(f"import sys; sys.modules['nvidia.{name}'] = None\n")
+    return tmp_path / "env/bin/python"
 
 
 @pytest.fixture
-def bench(script, tmp_path):
-    return script.Bench(tmp_path, torch.device("cpu"), tmp_path, is_small=True)
+def kit(work, tmp_path, monkeypatch):
+    def installed_as_wheels(folder, *_):
+        folder.mkdir(parents=True)
+        for found in map(metadata.distribution, gpu_pack.WHEELS):
+            with zipfile.ZipFile(folder / f"{found.name.replace('-', '_')}-0-py3-none-any.whl", "w") as wheel:
+                for file in found.files:
+                    if file.parts[0] != ".." and found.locate_file(file).exists():
+                        wheel.write(found.locate_file(file), file)
+        monkeypatch.setattr(gpu_pack, "MOST_BYTES", gpu_pack.size(folder) + gpu_pack.size(work / "corpus"))
+
+    monkeypatch.setattr(gpu_pack, "download_wheels", installed_as_wheels)
+    monkeypatch.setattr(sys, "argv", ["gpu_pack.py", str(work / "corpus"), "--out", str(tmp_path / "kit")])
+    gpu_pack.main()
+    return tmp_path / "kit"
 
 
-def test_every_part_passes_without_the_text_libraries(script, work, tmp_path):
-    for name in ("gensim", "simplemma"):
-        (tmp_path / f"{name}.py").write_text("raise ImportError('not on this machine')")
-    flags = "--device=cpu", "--small", "--out", tmp_path / "record.json"
-    path = os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])
-    with python(SCRIPTS / "gpu_check.py", work / "targets", *flags, PYTHONPATH=path) as process:
-        ended(process)
-    record = json.loads((tmp_path / "record.json").read_text())
-    assert {name: part["status"] for name, part in record["parts"].items()} == dict.fromkeys(script.PARTS, "passed")
-    assert {"csrc/kl_topk.cu", "kernels/cuda.py", "ttn_fast/train/graph.py"} <= set(record["sources"])
-    assert record["parts"]["training_speed"]["measured"]["ratios"]["stock PyTorch with AMP"]["median"] > 0
+@pytest.fixture
+def record(monkeypatch):
+    monkeypatch.setattr(sys, "path", [str(SCRIPTS), str(SCRIPTS.with_name("benchmarks")), *sys.path])
+    from checks import record
+
+    return record
 
 
-def test_the_cuda_sources_pass_its_kernel_check(script, bench, host_gpu, monkeypatch):
-    launches = host_gpu.launches
-    host_gpu.install(monkeypatch)
-    assert len(script.operators.kernels(bench)) == 29
-    assert host_gpu.launches > launches + 29
+def test_every_part_passes_with_only_the_bare_libraries_and_the_kit(record, bare_python, kit, tmp_path):
+    assert 30 < len(Targets(kit / "targets").corpus) < 60
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    command = [bare_python, SCRIPTS / "gpu_check.py", kit, "--device=cpu", "--small", "--out", tmp_path / "record.json"]
+    while (call := subprocess.run(command, env=environment, capture_output=True, text=True)).returncode == 3:
+        pass
+    assert call.returncode == 0, call.stdout + call.stderr[-4000:]
+    parts = json.loads((tmp_path / "record.json").read_text())["parts"]
+    assert {name: part["status"] for name, part in parts.items()} == dict.fromkeys(record.PARTS, "passed")
+    loaders = parts["loader_speed"]["measured"]
+    assert list(loaders["loaders"]) == ["cpu, 2", "cpu, 8", "resident, 2", "resident, 8"]
+    assert loaders["hardware_decoder"] == {"is_there": False, "was_used": False}
+    for module in ("gensim", "ijson", "scipy", "simplejpeg"):
+        assert subprocess.run([bare_python, "-c", f"import {module}"], env=environment, capture_output=True).returncode
 
 
-@pytest.mark.parametrize("factor", [1.001, torch.nan])
-def test_a_wrong_kernel_fails_it(script, bench, monkeypatch, factor):
-    monkeypatch.setattr(dropout, "dropout", lambda *arguments: factor * dropout.reference(*arguments))
-    with pytest.raises(AssertionError, match="dropout, fp32"):
-        script.operators.kernels(bench)
+def test_a_call_ends_in_time_and_the_next_goes_on(record, work, tmp_path, monkeypatch):
+    clock, ran = [0], []
+
+    def outcome(part, bench, seconds):
+        clock[0] += seconds // 2
+        ran.append(part.__name__)
+        return {"status": "failed" if part.__name__ == "graph" else "passed"}
+
+    monkeypatch.setattr(record, "outcome", outcome)
+    monkeypatch.setattr(record, "time", type("Clock", (), {"monotonic": lambda: clock[0]}))
+    bench, out = record.Bench(work / "targets", torch.device("cpu"), tmp_path, True), tmp_path / "record.json"
+    assert list(record.check(bench, [], out).values())[:3] == ["passed", "passed", "left"]
+    while "left" in (statuses := record.check(bench, [], out)).values():
+        pass
+    assert (ran, statuses["graph"]) == (list(record.PARTS), "failed")
+    assert record.check(bench, ["graph"], out) == {"graph": "failed"}
+    monkeypatch.setattr(record.selftest, "source_hashes", lambda: {"csrc/dropout.cu": "edited"})
+    assert list(record.check(bench, [], out).values()).count("passed") == 2
+
+
+@pytest.mark.parametrize(("from_jpeg", "is_missed"), [(29, True), (30, False)])
+def test_training_from_jpeg_must_be_three_times_stock(record, tmp_path, monkeypatch, from_jpeg, is_missed):
+    speeds = {"ttn-fast, cpu": from_jpeg, "ttn-fast, resident": 90, "stock PyTorch with AMP": 10}
+    result = {"results": {name: {"speed": {"median": speed}} for name, speed in speeds.items()}}
+    monkeypatch.setattr(record.speeds.train, "compare", lambda *_: result)
+    with pytest.raises(record.Missed) if is_missed else nullcontext():
+        record.speeds.training_1024(record.Bench(tmp_path, torch.device("cuda"), tmp_path, False))
 
 
 @pytest.mark.parametrize(
     ("part", "argument", "seconds", "why"),
     [(os._exit, 1, 60, "its process died"), (time.sleep, 60, 0.1, "out of time"), (int, "x", 60, "ValueError")],
 )
-def test_a_failing_part_is_only_recorded(script, part, argument, seconds, why):
-    result = script.outcome(part, argument, seconds)
+def test_a_failing_part_is_only_recorded(record, part, argument, seconds, why):
+    result = record.outcome(part, argument, seconds)
     assert (result["status"], why in result["why"]) == ("failed", True)

@@ -18,7 +18,9 @@ class Skipped(Exception):
     """This machine lacks what the part needs."""
 
 
-def at_most(limit: float, measured: dict[str, float]) -> dict[str, float]:
-    if over := {name: value for name, value in measured.items() if not value <= limit}:  # NaN is over too
-        raise AssertionError(f"over {limit}: {over}")
-    return measured
+class Missed(Exception):
+    """The part ran, but its figures are short of the target. They go into the record all the same."""
+
+    def __init__(self, why: str, measured: object) -> None:
+        super().__init__(why)
+        self.measured = measured

@@ -1,21 +1,27 @@
-"""The loaders, the trainer and the encoder, through the public API."""
+"""Whether the results are right: the kernels, and the loaders, the trainer and the encoder, through the public API."""
 
 import itertools
 import json
+import os
 import subprocess
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
 from safetensors.torch import load_file
 
 import ttn_fast
-from checks import Bench, Skipped, at_most
-from ttn_fast.feed.decoders import missing
+from checks import Bench, Skipped
+from ttn_fast.feed.decoders import NAMES, missing, timings
+from ttn_fast.feed.decoders.selftests import MOST_DIFFERENCE
+from ttn_fast.kernels import cuda, selftests
+from ttn_fast.selftest import at_most
 from ttn_fast.topics.targets import Targets
-from ttn_fast.train.graph import WARM_UP
+from ttn_fast.train.graph import WARM_UP, Graphed
 
 _SMALL = {
     "model.channels": [16, 16, 16, 16, 32],
@@ -28,27 +34,56 @@ _STEPS = 2 * (WARM_UP + 4)  # either half replays the graph
 _COMPARABLE = {"train.steps": _STEPS, "train.precision": "fp32", "train.drop_every": _STEPS - 3, "feed.held_out": 0}
 
 
+def kernels(bench: Bench) -> dict[str, dict[str, float]]:
+    """The self-tests, at the sizes of a real step."""
+    if bench.device.type == "cuda" and (problem := cuda.why_unavailable()):
+        raise AssertionError(f"{problem}, so the references would be checked against themselves")
+    return {source: selftests.errors(bench.device, source, 2 if bench.is_small else 128) for source in cuda.SOURCES}
+
+
+def first_use(bench: Bench) -> dict[str, Any]:
+    """What `auto` finds on a card that it has not met. Nothing may have to give way."""
+    os.environ["XDG_CACHE_HOME"] = str(bench.scratch)
+    decoders, failures = timings(bench.device), cuda.failures(bench.device) if bench.device.type == "cuda" else {}
+    if failures := failures | {name: result.problem for name, result in decoders.items() if result.problem}:
+        raise AssertionError(failures)
+    return {name: round(result.measured) for name, result in decoders.items()}
+
+
 def loaders(bench: Bench) -> dict[str, float]:
     """The worst picture's mean difference from the `cpu` loader's, in levels of 255, across an epoch's end."""
 
     def taken(loader: str) -> list[Any]:
-        start = max(len(Targets(bench.targets).corpus) // 16 - 3, 0)
-        options = {"recipe": "paper", "settings": {"train.batch_size": 16}, "device": str(bench.device)}
+        start = max(len(Targets(bench.targets).corpus) // 48 - 3, 0)
+        options = {"recipe": "paper", "settings": {"train.batch_size": 48}, "device": str(bench.device)}
         return list(itertools.islice(ttn_fast.batches(bench.targets, loader=loader, start=start, **options), 6))
 
     expected, differences = taken("cpu"), {}
-    for name in [name for name in ("dali", "nvjpeg", "resident") if not missing(name, bench.device)]:
+    for name in [*(name for name in NAMES[1:] if not missing(name, bench.device)), "resident"]:
         pairs = list(zip(taken(name), expected, strict=True))
         for ours, theirs in pairs:
             torch.testing.assert_close((ours.ids, ours.targets), (theirs.ids, theirs.targets), atol=0, rtol=0)
         each = torch.cat([(ours.images - theirs.images).abs().mean((1, 2, 3)) for ours, theirs in pairs])
         differences[name] = each.max().item()
-    return at_most(3, differences)  # decoders upsample colour in different ways
+    return at_most(MOST_DIFFERENCE, differences)
 
 
 def graph(bench: Bench) -> dict[str, float]:
     eager = _trained(bench, "eager", _COMPARABLE | {"train.cuda_graph": False})
-    return _alike(bench, _trained(bench, "graphed", _COMPARABLE), eager)
+    return _alike(bench, _graphed(bench, "graphed"), eager)
+
+
+def one_rank(bench: Bench) -> dict[str, float]:
+    """DDP and its all-reduces inside the graph, on a group of one. Batch norm adds all-reduces of its own."""
+    models = {"caffenet": {}, "caffenet-bn": {"model.backbone": "caffenet-bn"}}
+    alone = {name: _trained(bench, f"{name} alone", _COMPARABLE | model) for name, model in models.items()}
+    backend = "nccl" if bench.device.type == "cuda" else "gloo"
+    os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
+    torch.distributed.init_process_group(backend, rank=0, world_size=1, store=torch.distributed.HashStore())
+    return {
+        name: _alike(bench, _graphed(bench, name, model), alone[name], model)["difference"]
+        for name, model in models.items()
+    }
 
 
 def resume(bench: Bench) -> dict[str, float]:
@@ -70,8 +105,9 @@ def two_processes(bench: Bench) -> dict[str, float]:
 def loss_falls(bench: Bench) -> dict[str, float]:
     """The last fifth's loss as a share of the first's."""
     runs = [("paper", "auto"), ("small", "auto"), *[("paper", "fp16")] * (bench.device.type == "cuda")]
-    steps, shares = 50 if bench.is_small else 300, {}
+    shares = {}
     for recipe, precision in runs:
+        steps = 50 if bench.is_small and recipe == "paper" else 250  # `small` starts from the mean, and warms up
         settings = {"train.steps": steps, "train.log_every": steps // 5, "train.precision": precision}
         lines = (_trained(bench, recipe + precision, settings, recipe) / "metrics.jsonl").read_text().splitlines()
         shares[f"{recipe}, {precision}"] = json.loads(lines[-1])["loss"] / json.loads(lines[0])["loss"]
@@ -104,12 +140,17 @@ def profiler(bench: Bench) -> dict[str, Any]:
 
 
 def _settings(bench: Bench, settings: dict[str, Any]) -> dict[str, Any]:
-    """`nvjpeg` starts at once, where `resident` would first decode the whole corpus."""
-    return (
-        (_SMALL if bench.is_small else {})
-        | {"feed.loader": "nvjpeg" if bench.device.type == "cuda" else "cpu"}
-        | settings
-    )
+    """`cpu` starts at once, and gives the same pixels in every run."""
+    return (_SMALL if bench.is_small else {}) | {"feed.loader": "cpu"} | settings
+
+
+def _graphed(bench: Bench, name: str, model: Mapping[str, Any] = {}) -> Path:
+    """A run that has given way to the eager step would pass unnoticed."""
+    with patch.object(Graphed, "_capture", autospec=True, side_effect=Graphed._capture) as capture:
+        out = _trained(bench, name, {**_COMPARABLE, **model})
+    if bench.device.type == "cuda" and not capture.called:
+        raise AssertionError("no graph was captured: the run's messages say why")
+    return out
 
 
 def _trained(bench: Bench, name: str, settings: dict[str, Any], recipe: str = "paper") -> Path:
@@ -120,9 +161,11 @@ def _trained(bench: Bench, name: str, settings: dict[str, Any], recipe: str = "p
     return out
 
 
-def _alike(bench: Bench, model: Path, expected: Path) -> dict[str, float]:
+def _alike(bench: Bench, model: Path, expected: Path, network: Mapping[str, Any] = {}) -> dict[str, float]:
     """The weights' difference, as a share of how far training moved them."""
-    start = _trained(bench, "start", _COMPARABLE | {"train.steps": 1, "train.learning_rate": 0})
+    start = _trained(
+        bench, f"{expected.name} start", {**_COMPARABLE, **network, "train.steps": 1, "train.learning_rate": 0}
+    )
     ours, theirs, first = (load_file(folder / "model.safetensors") for folder in (model, expected, start))
     apart, moved = (
         torch.stack([(one[name] - theirs[name]).float().norm() for name in first if "weight" in name]).norm()

@@ -1,0 +1,107 @@
+"""How fast it is: the loaders alone, the host's share of a step, and training and search beside stock PyTorch."""
+
+import ctypes
+import shutil
+import subprocess
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import Any
+
+import feed
+import psutil
+import search
+import torch
+import train
+
+from checks import Bench, Missed
+from ttn_fast.devices import DTYPES, choose_precision
+from ttn_fast.feed.decoders import NAMES, missing
+from ttn_fast.feed.loaders import choose_loader
+from ttn_fast.feed.samples import SampleStream, split
+from ttn_fast.feed.settings import FeedSettings
+from ttn_fast.model.settings import ModelSettings
+from ttn_fast.profile.trials import seconds_per_call
+from ttn_fast.topics.targets import Targets
+
+_TIMES_STOCK = 3  # at least, for a loader that decodes every batch
+_NVJPEG_BACKEND_HARDWARE = 3
+
+
+def loader_speed(bench: Bench) -> dict[str, Any]:
+    """Each installed loader alone, and how busy it kept the hardware decoder."""
+    targets, model, device, found = Targets(bench.targets), ModelSettings(), bench.device, {}
+    dtype = DTYPES[choose_precision("auto", device)[0]]
+    for name in [*(name for name in NAMES if not missing(name, device)), "resident"]:
+        for size in (2, 8) if bench.is_small else (128, 1024):
+            loader, chosen = choose_loader(FeedSettings(loader=name), targets.corpus, model, size, device, dtype)
+            samples = SampleStream(split(targets, 0, 0)[0], size, model, 0).starting_at(0)
+            with closing(loader.load(samples)) as batches, _jpeg_engine_load(device) as loads:
+                seconds = seconds_per_call(batches.__next__, device, 0.05 if bench.is_small else 3, warm_up=8)
+            found[f"{name}, {size}"] = {
+                "loader": chosen,
+                "images_per_second": round(size / seconds),
+                "hardware_decoder_percent": max(loads, default=None),
+            }
+    loads = [row["hardware_decoder_percent"] for row in found.values() if row["hardware_decoder_percent"] is not None]
+    is_there = device.type == "cuda" and _has_hardware_decoder()
+    was_used = max(loads) > 0 if loads else None if is_there else False  # None: this driver does not tell
+    return {"hardware_decoder": {"is_there": is_there, "was_used": was_used}, "loaders": found}
+
+
+def host(bench: Bench) -> dict[str, Any]:
+    return feed.compare(bench.targets, bench.device, 1, *((1000, 6, 4) if bench.is_small else ()))
+
+
+def training_128(bench: Bench) -> dict[str, Any]:
+    return _training(bench, train.Course(2, 1, 1, 1) if bench.is_small else train.ON_A_GPU)
+
+
+def training_1024(bench: Bench) -> dict[str, Any]:
+    return _training(bench, train.Course(4, 1, 1, 1) if bench.is_small else train.LARGE_BATCH)
+
+
+def search_speed(bench: Bench) -> dict[str, Any]:
+    rows = 20_000 if bench.is_small else search.ROWS
+    return {
+        f"{count} at once": search.compare(bench.targets, bench.device, 1, count, rows, search.GPU_PEERS)
+        for count in (256, 1)
+    }
+
+
+def _training(bench: Bench, course: train.Course) -> dict[str, Any]:
+    result = train.compare(bench.targets, bench.device, 1, course, train.gpu_contenders)
+    speeds = {name: measures["speed"]["median"] for name, measures in result["results"].items()}
+    stock = speeds.pop("stock PyTorch with AMP")
+    result["from_jpeg"] = max(speed for name, speed in speeds.items() if "resident" not in name) / stock
+    if bench.device.type == "cuda" and not bench.is_small and result["from_jpeg"] < _TIMES_STOCK:
+        raise Missed(f"from JPEG it is {result['from_jpeg']:.1f} times stock PyTorch, not {_TIMES_STOCK}", result)
+    return result
+
+
+@contextmanager
+def _jpeg_engine_load(device: torch.device) -> Iterator[list[int]]:
+    """Its percentages while the block ran, which are there once it ends. Older drivers and cards give none."""
+    loads: list[int] = []
+    if device.type != "cuda" or not shutil.which("nvidia-smi"):
+        yield loads
+        return
+    card = f"--id=GPU-{torch.cuda.get_device_properties(device).uuid}"
+    command = ["nvidia-smi", card, "--query-gpu=utilization.jpeg", "--format=csv,noheader,nounits", "--loop-ms=250"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as monitor:
+        try:
+            yield loads
+        finally:
+            monitor.terminate()
+        lines = monitor.communicate()[0].split()
+    loads += [int(line) for line in lines[len(lines) // 2 :] if line.isdecimal()]  # the first may be the last loader's
+
+
+def _has_hardware_decoder() -> bool:
+    """The decoders' libraries ask nvJPEG in the same way. One of them has loaded it by now."""
+    paths = [mapped.path for mapped in psutil.Process().memory_maps() if "libnvjpeg" in mapped.path]
+    for nvjpeg in (ctypes.CDLL(path) for path in paths if "nvjpeg2k" not in path and "_ext" not in path):
+        handle = ctypes.c_void_p()
+        if nvjpeg.nvjpegCreateEx(_NVJPEG_BACKEND_HARDWARE, None, None, 0, ctypes.byref(handle)) == 0:
+            nvjpeg.nvjpegDestroy(handle)
+            return True
+    return False
