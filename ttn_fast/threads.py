@@ -5,6 +5,7 @@ These are Python threads: the work given to them (Pillow, NumPy, Numba) releases
 
 import itertools
 import os
+import sys
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -15,6 +16,8 @@ from ttn_fast.errors import InputError
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+_NICENESS = 10  # a tenth of a busy core
 
 _limit: int | None = None
 
@@ -55,6 +58,12 @@ def local_process_count() -> int:
 
 def is_follower() -> bool:
     return process_count() > 1 and launcher_number("RANK", 0) > 0
+
+
+def low_priority_thread() -> ThreadPoolExecutor:
+    """For long work that is in no hurry, and should not take a core from the decoders or the step."""
+    is_per_thread = sys.platform == "linux"  # elsewhere the whole process would give way
+    return ThreadPoolExecutor(1, initializer=(lambda: os.nice(_NICENESS)) if is_per_thread else None)
 
 
 def map_ahead(

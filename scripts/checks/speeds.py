@@ -49,7 +49,7 @@ def loader_speed(bench: Bench) -> dict[str, Any]:
 
 
 def host(bench: Bench) -> dict[str, Any]:
-    return feed.compare(bench.targets, bench.device, 1, *((1000, 6, 4) if bench.is_small else ()))
+    return feed.measure(bench.targets, bench.device, 1, feed.Course(1000, 21, 2) if bench.is_small else feed.Course())
 
 
 def training_128(bench: Bench) -> dict[str, Any]:

@@ -1,11 +1,11 @@
 """A changed bit in the middle of a large file of a CORPUS is noticed as it is first read."""
 
-import hashlib
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import xxhash
 from format1.readings import unpacked
 
 from ttn_fast import InputError, artefact
@@ -39,9 +39,9 @@ def flip(file, place):
     file.write_bytes(content)
 
 
-def test_the_hashes_are_the_start_of_each_images_sha256(folder):
+def test_the_hashes_are_the_start_of_each_images_xxh3(folder):
     corpus = opened(folder)
-    expected = [int(hashlib.sha256(corpus.jpeg(image)).hexdigest()[:16], 16) for image in range(60)]
+    expected = [int(xxhash.xxh3_128(corpus.jpeg(image)).hexdigest()[:16], 16) for image in range(60)]
     assert (corpus.hashes.dtype, corpus.hashes.tolist()) == (np.uint64, expected)
 
 

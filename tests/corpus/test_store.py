@@ -25,7 +25,7 @@ def written_corpus(articles, folder):
                     with (output.staging / store.shard_name(place.shard)).open("ab") as shard:
                         shard.write(jpeg)
                 rows = ({"name": name} for name, _ in images)
-                keys = (store.content_key(jpeg) for _, jpeg in images)
+                keys = (store.jpeg_key(jpeg) for _, jpeg in images)
                 writer.add({"name": "", "url": "", "text": text}, zip(rows, places, keys, strict=True))
         return store.Corpus(output.publish(Plan({}, {}), {"articles": len(articles)}))
 

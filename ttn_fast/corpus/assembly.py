@@ -15,7 +15,7 @@ from ttn_fast.corpus.drops import Damage, DropLog
 from ttn_fast.corpus.parts import DamagedParts, Entry, Part
 from ttn_fast.corpus.settings import IngestSettings
 from ttn_fast.corpus.sources.base import Dropped, Source
-from ttn_fast.corpus.store import DROP_LOG, TABLES, CorpusWriter, Place, content_key, shard_name
+from ttn_fast.corpus.store import DROP_LOG, TABLES, CorpusWriter, Place, content_key, jpeg_key, shard_name
 from ttn_fast.files import atomic, has_size, scratch_database
 from ttn_fast.progress import Progress
 
@@ -40,7 +40,7 @@ _PICTURE = """
 
 
 class _Jpeg(NamedTuple):
-    """Where it lies in its part, and its `content_key`."""
+    """Where it lies in its part, and its `jpeg_key`."""
 
     part: int
     start: int
@@ -199,7 +199,7 @@ def _holds(shard: Path, jpegs: Sequence[_Jpeg]) -> bool:
     if not has_size(shard, sum(jpeg.length for jpeg in jpegs)):
         return False
     with shard.open("rb") as file:
-        return all(content_key(file.read(jpeg.length)) == jpeg.content for jpeg in jpegs)
+        return all(jpeg_key(file.read(jpeg.length)) == jpeg.content for jpeg in jpegs)
 
 
 def _write(shard: Path, parts: Sequence[Part], jpegs: Sequence[_Jpeg]) -> Path:

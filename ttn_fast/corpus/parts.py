@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from ttn_fast.corpus.checksums import CHECKSUM_BYTES, append_checksum, is_whole
 from ttn_fast.corpus.sources.base import Dropped
-from ttn_fast.corpus.store import content_key
+from ttn_fast.corpus.store import jpeg_key
 from ttn_fast.errors import InputError
 from ttn_fast.files import atomic
 
@@ -28,7 +28,7 @@ class Outcome(NamedTuple):
     """What became of a picture: its JPEG's place in this part, or why it has none."""
 
     key: str
-    content_key: str = ""
+    jpeg_key: str = ""
     start: int = 0
     length: int = 0
     reason: str = ""
@@ -59,7 +59,7 @@ class Part:
                 if isinstance(jpeg, Dropped):
                     outcomes.append(Outcome(key, reason=jpeg.reason, detail=jpeg.detail))
                 else:
-                    outcomes.append(Outcome(key, content_key(jpeg), file.tell(), len(jpeg)))
+                    outcomes.append(Outcome(key, jpeg_key(jpeg), file.tell(), len(jpeg)))
                     file.write(jpeg)
         with atomic(self._listing) as temporary:
             with pa.output_stream(temporary.open("wb"), "zstd") as listing:
@@ -86,7 +86,7 @@ class Part:
         if self.jpegs.exists():
             with self.jpegs.open("rb") as file:
                 file.seek(start)
-                if content_key(jpeg := file.read(length)) == key:
+                if jpeg_key(jpeg := file.read(length)) == key:
                     return jpeg
         raise DamagedParts({self})
 

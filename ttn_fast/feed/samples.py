@@ -5,12 +5,13 @@ The randomness is a hash of our own, because NumPy does not promise the same num
 
 import itertools
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ttn_fast.model.settings import ModelSettings
+from ttn_fast.threads import low_priority_thread
 from ttn_fast.topics.targets import Targets
 
 _MOST_HELD_OUT = 1000
@@ -44,7 +45,7 @@ class SampleStream:
     def _shuffled(self, epoch: int) -> np.ndarray:
         """A thread shuffles the next epoch meanwhile: for all of Wikipedia that takes as long as 200 steps on a GPU."""
         if epoch not in self._orders or epoch + 1 not in self._orders:
-            thread = ThreadPoolExecutor(1)
+            thread = low_priority_thread()
             self._orders = {one: self._orders.get(one) or thread.submit(self._order, one) for one in (epoch, epoch + 1)}
             thread.shutdown(wait=False)
         return self._orders[epoch].result()

@@ -5,7 +5,7 @@ The step pays for one copy of the state. A thread checks that copy and writes it
 
 import time
 import zlib
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Self
 
@@ -20,6 +20,7 @@ from ttn_fast.errors import TrainingError, diverged
 from ttn_fast.files import atomic
 from ttn_fast.model.bundle import FORMAT_KEY, save_tensors
 from ttn_fast.progress import say
+from ttn_fast.threads import low_priority_thread
 
 _KEPT = 3
 _CHECKSUM = "crc32"
@@ -28,7 +29,7 @@ _CHECKSUM = "crc32"
 class Checkpoints:
     def __init__(self, model_folder: Path, scratch: Path) -> None:
         self._folder, self._scratch = model_folder / "checkpoints", scratch
-        self._thread = ThreadPoolExecutor(1)
+        self._thread = low_priority_thread()
         self._writing: Future[None] | None = None
         self._copy: dict[str, Tensor] = {}
         self._last_saved = time.monotonic()

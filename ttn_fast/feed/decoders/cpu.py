@@ -14,7 +14,7 @@ def decoders(device: torch.device, cores: int) -> list["Decoder"]:
 
 
 class Decoder:
-    run_length = 16  # 3 MB of pixels, which a GPU gets in one copy
+    run_length = 32  # 6 MB of pixels, which a GPU gets in one copy
 
     def decode(self, jpegs: Sequence[bytes], out: Tensor) -> None:
         pixels = out if out.is_cpu else torch.empty(out.shape, dtype=out.dtype, pin_memory=True)
