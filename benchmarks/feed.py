@@ -19,6 +19,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
@@ -30,6 +31,7 @@ import torch
 from ttn_fast.devices import choose_device, describe_device, tune_process
 from ttn_fast.feed.decoders import missing, new_pool
 from ttn_fast.feed.loaders import DecodingLoader
+from ttn_fast.feed.samples import split
 from ttn_fast.files import write_json
 from ttn_fast.kernels import cuda
 from ttn_fast.output import Plan, open_output
@@ -55,13 +57,18 @@ class Course(NamedTuple):
 
 
 def repeated(targets: Targets, rows: int, folder: Path) -> Path:
-    """TARGETS whose corpus has that many rows, which all point into the same JPEGs."""
-    corpus, articles = targets.corpus, rows // _IMAGES_PER_ARTICLE
+    """TARGETS whose corpus has that many rows, which point into the same JPEGs. A fifth of those are held out."""
+    corpus, articles, owners = targets.corpus, rows // _IMAGES_PER_ARTICLE, np.arange(rows) // _IMAGES_PER_ARTICLE
+    distinct = SimpleNamespace(article_of_image=owners, offsets={"shard": 0, "start": np.arange(rows)})
+    sides = split(SimpleNamespace(corpus=distinct, has_words=np.ones(articles, bool)), PAPER.feed.held_out, seed=0)
+    pictures = np.empty(rows, np.int64)
+    for side, own in zip(sides, np.split(np.arange(len(corpus)), [len(corpus) * 4 // 5]), strict=True):
+        pictures[side] = np.resize(own, len(side))
     with open_output(folder / "corpus", "corpus", False, []) as output:
-        offsets = np.resize(corpus.offsets, rows)
-        offsets["article"] = np.arange(rows) // _IMAGES_PER_ARTICLE
+        offsets = corpus.offsets[pictures]
+        offsets["article"] = owners
         np.save(output.staging / "offsets.npy", offsets)
-        np.save(output.staging / "hashes.npy", np.resize(corpus.hashes_of(np.arange(len(corpus))), rows))
+        np.save(output.staging / "hashes.npy", corpus.hashes_of(np.arange(len(corpus)))[pictures])
         for shard in corpus.artefact.path.glob("images-*.bin"):
             (output.staging / shard.name).symlink_to(shard.resolve())
         made = output.publish(Plan({}, {}), {"articles": articles})

@@ -3,12 +3,11 @@
 import itertools
 import os
 import shutil
-import signal
-import sys
 
 import numpy as np
 import pytest
 from format1.readings import unpacked
+from killing import is_killed
 from tiny import contents, picture, write_jsonl
 
 import ttn_fast
@@ -21,7 +20,6 @@ from ttn_fast.retrieve import open_index
 from ttn_fast.topics.targets import Targets
 from ttn_fast.topics.text_model import TextModel
 
-CHANGES = {"os.rename", "os.remove", "os.rmdir", "os.mkdir", "os.link", "os.truncate"}
 OLD_AND_NEW = {  # each pair shares some names, and not others
     "corpus": ("corpus", "other/corpus"),
     "targets": ("lda/targets", "word2vec/targets"),
@@ -69,26 +67,6 @@ def publish(source, out, elsewhere=False):
         (folder := out / ".ttn-elsewhere" if elsewhere else output.staging).mkdir(exist_ok=True)
         files = [shutil.copyfile(source / name, folder / name) for name in new.files]
         output.publish(Plan(new.settings, Plan.of(new).inputs, links), new.summary, files if elsewhere else ())
-
-
-def is_killed(work, nth):
-    """Do `work` in a child process, which dies before its `nth` change to the disk."""
-    if child := os.fork():
-        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-        assert status in (0, -signal.SIGKILL)
-        return bool(status)
-    numbers = itertools.count()
-
-    def count(event, arguments):
-        if (event in CHANGES or (event == "open" and arguments[2] & os.O_CREAT)) and next(numbers) == nth:
-            os.kill(os.getpid(), signal.SIGKILL)
-
-    try:
-        sys.addaudithook(count)
-        work()
-        os._exit(0)
-    finally:
-        os._exit(1)
 
 
 def visible(folder):

@@ -96,6 +96,21 @@ def naming_what_to_lower(settings: str) -> Iterator[None]:
         raise InputError(f"The GPU ran out of memory. {settings}, or stop what else uses the GPU.") from None
 
 
+@contextmanager
+def restoring_torch_settings() -> Iterator[None]:
+    """Around work that calls `tune_process`, so that a host program's own networks run as before."""
+    benchmark, device = (
+        torch.backends.cudnn.benchmark,
+        torch.cuda.current_device() if torch.cuda.is_initialized() else None,
+    )
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.benchmark = benchmark
+        if device is not None:
+            torch.cuda.set_device(device)
+
+
 def tune_process(device: torch.device, shapes_vary: bool = False) -> None:
     """Process-wide settings that suit many batches."""
     if device.type == "cuda":

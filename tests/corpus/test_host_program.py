@@ -2,6 +2,7 @@
 
 import csv
 import io
+import logging
 import subprocess
 import sys
 import warnings
@@ -9,11 +10,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import openpyxl
 import pytest
+import torch
 from PIL import Image, PngImagePlugin
-from tiny import items, picture, vast_png
+from tiny import TINY, items, picture, vast_png
 
+import ttn_fast
+from ttn_fast import devices
 from ttn_fast.corpus import pictures
 from ttn_fast.corpus.sources import excel
+from ttn_fast.train import setup
 
 SCRIPT = """
 import csv, sys, warnings
@@ -79,3 +84,15 @@ def test_a_filter_that_the_host_adds_while_a_workbook_is_read_stays(tmp_path, mo
     items(tmp_path / "t.xlsx")
     with pytest.raises(UserWarning):
         warnings.warn("the host's", stacklevel=1)
+
+
+def test_a_run_leaves_torchs_and_the_loggers_settings(source, tmp_path, monkeypatch):
+    def tune_as_for_a_gpu(*_, **__):
+        torch.backends.cudnn.benchmark = True
+
+    monkeypatch.setattr(setup, "tune_process", tune_as_for_a_gpu)
+    monkeypatch.setattr(devices, "tune_process", tune_as_for_a_gpu)
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
+    monkeypatch.setattr(logging.getLogger("gensim"), "level", logging.WARNING)
+    ttn_fast.run(source, tmp_path, settings=TINY)
+    assert (torch.backends.cudnn.benchmark, logging.getLogger("gensim").level) == (False, logging.WARNING)

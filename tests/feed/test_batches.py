@@ -43,3 +43,15 @@ def test_whole_articles_are_held_out_and_wordless_ones_left_out(source, tmp_path
     assert (summary["articles_without_known_words"], len(targets.rows), len(held_out)) == (1, 21, 10)
     assert sorted([*trained, *held_out]) == list(range(2, 42))
     assert not set(trained // 2) & set(held_out // 2)
+
+
+def test_a_picture_in_two_articles_is_on_one_side_of_the_split(source, tmp_path):
+    records = read_jsonl(source)[:20]
+    paths = [str(source.parent / record["image"]) for record in records]
+    rows = [{"text": record["text"], "images": [paths[i], paths[i - 1]]} for i, record in enumerate(records)]
+    settings = TINY | {"feed.held_out": 0.5}
+    result = ttn_fast.run(write_jsonl(tmp_path / "t.jsonl", rows), tmp_path, settings=settings)["train"]
+    targets = Targets(tmp_path / "targets")
+    trained, held_out = (targets.corpus.jpegs(side) for side in split(targets, 0.5, seed=0))
+    assert held_out and not set(trained) & set(held_out)
+    assert (result["images"], result["images_held_out"], result["images_without_known_words"]) == (20, len(held_out), 0)

@@ -42,7 +42,8 @@ def test_the_stream_is_the_same_in_any_batches_from_any_step(images, size, parts
 def test_a_split_parts_whole_articles_and_leaves_some_to_train_on(articles, share, seed):
     has_words, images = map(np.array, zip((True, 1), *articles, strict=True))
     owners = np.repeat(np.arange(len(images)), images)
-    targets = SimpleNamespace(has_words=has_words, corpus=SimpleNamespace(article_of_image=owners))
+    places = {"shard": owners * 0, "start": np.arange(len(owners))}
+    targets = SimpleNamespace(has_words=has_words, corpus=SimpleNamespace(article_of_image=owners, offsets=places))
     trained, held_out = split(targets, share, seed)
     assert sorted([*trained, *held_out]) == np.flatnonzero(has_words[owners]).tolist()
     assert len(trained) and not set(owners[trained]) & set(owners[held_out])

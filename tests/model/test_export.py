@@ -8,7 +8,7 @@ import onnxruntime
 import pytest
 import torch
 from caffe_files import caffemodel, caffenet
-from PIL import Image
+from PIL import Image, ImageCms
 from tiny import contents, picture
 
 import ttn_fast
@@ -82,6 +82,17 @@ def test_plain_pytorch_matches_embed_images_without_ttn_fast(models, photos, tmp
         for layer, values in np.load(tmp_path / f"{name}.npz").items():
             assert error(model, photos[:3], layer, values[:3]) < 2e-3, (name, layer)  # torch and Pillow round apart
             assert error(model, photos, layer, values) < 2e-2, (name, layer)  # it is turned before it is squashed
+
+
+def test_plain_preprocessing_scales_sixteen_bits_and_applies_a_colour_profile(models, tmp_path):
+    ttn_fast.export_model(models["caffenet"], tmp_path / "export", format="torch")
+    network = torch.hub.load(str(tmp_path / "export"), "model", source="local")
+    Image.fromarray(np.full((30, 40), 128 * 257, np.uint16)).save(tmp_path / "deep.png")
+    srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    swapped = srgb.replace(b"rXYZ", b"-XYZ").replace(b"bXYZ", b"rXYZ").replace(b"-XYZ", b"bXYZ")  # red is blue
+    Image.new("RGB", (40, 30), (200, 90, 30)).save(tmp_path / "profiled.png", icc_profile=swapped)
+    for name, colour in [("deep.png", (128, 128, 128)), ("profiled.png", (30, 90, 200))]:
+        np.testing.assert_allclose(network.preprocess(Image.open(tmp_path / name))[5, 5], colour, atol=3)
 
 
 def test_nothing_is_overwritten_unasked(ttn, models, tmp_path, monkeypatch):

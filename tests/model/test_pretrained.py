@@ -123,6 +123,22 @@ def test_embedding_the_training_corpus_reuses_its_features(pretrained, tmp_path,
         np.testing.assert_allclose(reused, computed, rtol=1e-4, atol=1e-6)
 
 
+def test_a_flipped_bit_in_the_features_is_never_used(work, tmp_path, folder, embedded):
+    train(work, out := tmp_path / "model", folder)
+    (file,) = (out / "features").iterdir()
+    whole, weights = file.read_bytes(), (out / "model.safetensors").read_bytes()
+    ttn_fast.build_index(out, work / "corpus", tmp_path / "right", layer="pool5", device="cpu")
+    file.write_bytes(whole[:3] + bytes([whole[3] ^ 0x40]) + whole[4:])  # in the first value's exponent
+
+    ttn_fast.build_index(out, work / "corpus", tmp_path / "index", layer="pool5", device="cpu")
+    found, right = (np.load(tmp_path / name / "images-pool5-00000.npy") for name in ("index", "right"))
+    np.testing.assert_allclose(found, right, rtol=1e-4, atol=1e-6)
+    (out / "manifest.json").unlink()
+    shutil.rmtree(out / "checkpoints")
+    train(work, out, folder)
+    assert (file.read_bytes(), (out / "model.safetensors").read_bytes()) == (whole, weights)
+
+
 def test_the_page_and_the_report_work_and_profile_needs_fine_tuning(ttn, pretrained, source, tmp_path, folder):
     photo = next(source.parent.rglob("*.jpg"))
     with serving(pretrained / "index") as client:

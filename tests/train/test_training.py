@@ -1,15 +1,19 @@
+import itertools
 import math
 import shutil
+from functools import partial
 
 import pytest
 import torch
+from killing import is_killed
 from runs import assert_same_run
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from tiny import TINY, TINY_FLAGS, contents, read_jsonl
+from tiny import TINY, TINY_FLAGS, contents, lay_out, read_jsonl
 
 import ttn_fast
 from ttn_fast import recipes
+from ttn_fast.train import takeover
 
 SPEED = "images_per_second", "data_wait", "seconds_left"
 RECIPES = pytest.mark.parametrize("recipe", ["paper", "small"])
@@ -73,6 +77,59 @@ def test_overwriting_starts_afresh(train, tmp_path):
     train("replaced", learning_rate=0.002)
     train("replaced", steps=8, overwrite=True)
     assert_same_run(tmp_path / "whole", tmp_path / "replaced")
+
+
+def fail(_learner):
+    raise torch.OutOfMemoryError
+
+
+@pytest.mark.parametrize("step", [1, 3])
+def test_overwriting_keeps_the_old_run_until_the_new_has_a_checkpoint(train, before_step, tmp_path, capsys, step):
+    train("whole")
+    before_step(8, interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        train()
+    before = contents(tmp_path / "model")
+    before_step(step, fail)
+    with pytest.raises(ttn_fast.InputError, match="out of memory"):
+        train(overwrite=True, batch_size=32)
+    assert contents(tmp_path / "model") == before
+    train()
+    assert "Resuming at step 6" in capsys.readouterr().err
+    assert_same_run(tmp_path / "whole", tmp_path / "model")
+
+
+def test_from_its_first_checkpoint_the_new_run_is_the_folders(train, before_step, tmp_path):
+    train("whole", batch_size=8)
+    train()
+    before_step(5, interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        train(overwrite=True, batch_size=8)
+    assert [file.name for file in (tmp_path / "model/checkpoints").iterdir()] == ["step-000000003.safetensors"]
+    assert len(list((tmp_path / "model/tensorboard").iterdir())) == 1
+    train(batch_size=8)
+    assert_same_run(tmp_path / "whole", tmp_path / "model")
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_kill_at_each_file_operation_of_a_takeover(tmp_path):
+    def run(name, step):
+        files = ["run.json", "metrics.jsonl", f"tensorboard/events.out.tfevents.{step}.ttn"]
+        return dict.fromkeys(
+            [*files, f"checkpoints/step-{step:09}.safetensors", "checkpoints/step-000000001.safetensors"], name
+        )
+
+    old, new, seen = run("old", 9), run("new", 3), []
+    for nth in itertools.count():
+        model = lay_out(tmp_path / str(nth), old | {"checkpoints/mine.safetensors": "mine"})
+        lay_out(takeover.begin_aside(model), new)
+        if not is_killed(partial(takeover.take_over, model), nth):
+            break
+        seen.append(takeover.run_file(model).read_text())
+        takeover.settle(model)
+        found = {str(name): content.decode() for name, content in contents(model).items()}
+        assert found == {"old": old, "new": new}[seen[-1]] | {"checkpoints/mine.safetensors": "mine"}
+    assert seen[0] == "old" and seen[1:] == ["new"] * (len(seen) - 1) and len(seen) > 8
 
 
 def test_a_run_keeps_the_recipe_that_it_was_started_with(train):

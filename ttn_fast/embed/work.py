@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing
+from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -34,22 +34,24 @@ def embed_units(
         counts["picture" if unit.kind == "corpus" else unit.kind] += unit.size
     if not counts:
         return
-    _prepare_process(options.device)
     encoder = new_encoder(model, options.device, options.precision, loader=options.loader)
     what = ", ".join(f"{count:,} {kind}{'s' * (count > 1)}" for kind, count in counts.items())
     say(f"Embedding {what} {encoder.description}.")
-    with Progress("embed", counts.total()) as progress:
+    with _tuned(options.device), Progress("embed", counts.total()) as progress:
         writer = PartWriter(parts, scratch, options.layers, options.dtype, progress)
         read = partial(entries, corpora=corpora, fps=options.fps, scratch=scratch)
         with closing(writer.follow(to_do(), read)) as stream:
             writer.write(encoder.encode_layers(stream, options.layers, writer.skip, options.batch_size, pad=True))
 
 
-def _prepare_process(device: str) -> None:
+@contextmanager
+def _tuned(device: str) -> Iterator[None]:
     import torch
 
-    from ttn_fast.devices import choose_device, tune_process
+    from ttn_fast.devices import choose_device, restoring_torch_settings, tune_process
 
-    tune_process(choose_device(device))
-    if local_process_count() > 1:  # torchrun leaves each process one thread
-        torch.set_num_threads(thread_count())
+    with restoring_torch_settings():
+        tune_process(choose_device(device))
+        if local_process_count() > 1:  # torchrun leaves each process one thread
+            torch.set_num_threads(thread_count())
+        yield

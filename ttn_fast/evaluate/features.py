@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from ttn_fast.artefact import FORMAT, Artefact, digest
-from ttn_fast.devices import choose_device, choose_precision, tune_process
+from ttn_fast.devices import choose_device, choose_precision, restoring_torch_settings, tune_process
 from ttn_fast.embed.encoder import BATCH_SIZE, Encoder
 from ttn_fast.evaluate.cache import cache_folder, is_cached, keep
 from ttn_fast.evaluate.datasets.layout import refuse_unreadable
@@ -30,7 +30,12 @@ def extract(
         encoder = _encoder(model, untrained, on)
         say(f"Embedding {len(pictures):,} pictures{' untrained' * untrained} {encoder.description}.")
         # A scratch folder of its own, as runs may share a cache.
-        with naming_full_disk(folder), TemporaryDirectory(prefix=".partial-", dir=folder) as scratch:
+        with (
+            restoring_torch_settings(),
+            naming_full_disk(folder),
+            TemporaryDirectory(prefix=".partial-", dir=folder) as scratch,
+        ):
+            tune_process(on)
             written = {layer: Path(scratch, layer) for layer in missing}
             _write(encoder, pictures, written)
             for layer, file in written.items():
@@ -40,7 +45,6 @@ def extract(
 
 def _encoder(model: Artefact, untrained: bool, device: torch.device) -> Encoder:
     network = load_network(model)
-    tune_process(device)
     return Encoder(untrained_like(network) if untrained else network, device, "auto")
 
 

@@ -1,16 +1,16 @@
 """A frozen backbone's features of a corpus: computed once, kept with the MODEL, and served in place of images."""
 
 import hashlib
-import os
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import torch
+import xxhash
 from torch import Tensor
 
 from ttn_fast.artefact import digest
@@ -24,21 +24,35 @@ from ttn_fast.model.pretrained import PretrainedNet
 from ttn_fast.progress import Progress, say
 
 _BATCH = 64  # `ttn embed`'s, since rounding depends on a batch's size
-_BATCHES_BETWEEN_SYNCS = 16
 
 
 @dataclass(frozen=True)
 class FeatureFile:
-    """float32 rows in the corpus's order, end to end. It only grows, so whatever a killed run left is right."""
+    """Rows in the corpus's order, each with a checksum. One that is missing or damaged is computed again."""
 
     path: Path
     width: int
 
-    def __len__(self) -> int:
-        return self.path.stat().st_size // (4 * self.width) if self.path.exists() else 0
+    @property
+    def _row(self) -> np.dtype:
+        return np.dtype([("features", "<f4", self.width), ("checksum", "<u8")])
 
     def rows(self) -> np.ndarray:
-        return np.memmap(self.path, "<f4", "r", shape=(len(self), self.width))
+        count = self.path.stat().st_size // self._row.itemsize if self.path.exists() else 0
+        return np.asarray(np.memmap(self.path, self._row, "r", shape=count)) if count else np.empty(0, self._row)
+
+    def lacking(self, images: Iterable[int]) -> list[int]:
+        features, checksums = (rows := self.rows())["features"], rows["checksum"]
+        return [i for i in images if i >= len(rows) or checksums.item(i) != _checksum(i, features[i])]
+
+    def write(self, file: BinaryIO, images: np.ndarray, features: np.ndarray) -> None:
+        for image, values in zip(images.tolist(), features.astype("<f4"), strict=False):
+            file.seek(image * self._row.itemsize)
+            file.write(values.tobytes() + _checksum(image, values).to_bytes(8, "little"))
+
+
+def _checksum(image: int, features: np.ndarray) -> int:
+    return xxhash.xxh3_64_intdigest(features.data, seed=image)
 
 
 @dataclass(frozen=True)
@@ -53,7 +67,8 @@ class FeatureStore:
         """Its name is a hash of all that decides its content. `corpus` is a fingerprint."""
         settings, about = self.network.settings, self.network.backbone.description
         how = [about["config"], about["mean"], about["std"], settings.image_size, settings.crop_size, str(self.dtype)]
-        return FeatureFile(self.model / "features" / f"{digest([self._weights, corpus, *how])}.bin", about["width"])
+        name = digest([self._weights, corpus, *how, "with checksums"])  # format 1 had none, so its rows are not used
+        return FeatureFile(self.model / "features" / f"{name}.bin", about["width"])
 
     def find(self, rows: Sequence[Mapping[str, Any]]) -> np.ndarray | None:
         """The pool5 of an index's rows, if they are all pictures of the corpus that training computed it for."""
@@ -61,7 +76,7 @@ class FeatureStore:
         if len(stamps) != 1 or not (stamp := stamps.pop()):
             return None
         file, places = self.file(stamp), [row["place"] for row in rows]
-        return np.asarray(file.rows()[places]) if max(places) < len(file) else None
+        return None if file.lacking(places) else file.rows()["features"][places]
 
     @cached_property
     def _weights(self) -> str:
@@ -81,42 +96,44 @@ class FeatureLoader:
 
     def load(self, batches: Iterable[Samples]) -> Generator[tuple[Samples, Tensor], None, None]:
         rows, device = self._rows, self.network.step.device  # computed now, not in the first step
-        return ((samples, upload(np.asarray(rows[samples.ids]), device)) for samples in batches)
+        return ((samples, upload(rows[samples.ids], device)) for samples in batches)
 
     def keeping(self, images: np.ndarray) -> Loader:
         return self
 
+    def remove_others(self) -> None:
+        """The features of an earlier backbone or corpus, once the model that used them has been replaced."""
+        for other in set(self._file.path.parent.glob(f"{'[0-9a-f]' * 32}.bin")) - {self._file.path}:
+            other.unlink()
+
+    @cached_property
+    def _file(self) -> FeatureFile:
+        store = FeatureStore(self.model_folder, self.network, self.source.dtype)
+        return store.file(self.source.corpus.artefact.fingerprint)
+
     @cached_property
     def _rows(self) -> np.ndarray:
-        corpus = self.source.corpus
-        file = FeatureStore(self.model_folder, self.network, self.source.dtype).file(corpus.artefact.fingerprint)
-        file.path.parent.mkdir(exist_ok=True)
-        for other in set(file.path.parent.glob(f"{'[0-9a-f]' * 32}.bin")) - {file.path}:
-            other.unlink()
-        if done := len(file):
-            say(f"The features of {done:,} of the {len(corpus):,} images are there already.")
-        if done < len(corpus):
-            self._compute(file, done)
-        return file.rows()
+        count = len(self.source.corpus)
+        if len(lacking := self._file.lacking(range(count))) < count:
+            say(f"The features of {count - len(lacking):,} of the {count:,} images are there already.")
+        if lacking:
+            self._compute(np.array(lacking))
+        return self._file.rows()["features"]
 
     @torch.no_grad()
-    def _compute(self, file: FeatureFile, done: int) -> None:
-        count = len(self.source.corpus)
-        ids = np.arange(done, count + -(count - done) % _BATCH).clip(max=count - 1)  # the last batch is filled up
+    def _compute(self, images: np.ndarray) -> None:
+        self._file.path.parent.mkdir(exist_ok=True)
+        self._file.path.touch()
+        filled_up = np.pad(images, (0, -len(images) % _BATCH), "edge")
         with (
-            file.path.open("ab") as out,
-            closing(self.source.load(in_order(ids, _BATCH, self.network.settings))) as batches,
-            Progress("features", count, done) as progress,
+            self._file.path.open("r+b") as out,
+            closing(self.source.load(in_order(filled_up, _BATCH, self.network.settings))) as batches,
+            Progress("features", len(images)) as progress,
         ):
-            out.truncate(done * 4 * file.width)
-            for number, (_, images) in enumerate(batches, 1):
-                rows = self.network.features(images, "pool5")[: count - done].cpu().numpy()
-                out.write(rows.astype("<f4").tobytes())
-                out.flush()
-                done += len(rows)
-                if number % _BATCHES_BETWEEN_SYNCS == 0 or done == count:
-                    os.fsync(out.fileno())
-                progress.advance(len(rows))
+            for start, (_, pixels) in zip(range(0, len(images), _BATCH), batches, strict=True):
+                own = images[start : start + _BATCH]
+                self._file.write(out, own, self.network.features(pixels, "pool5").cpu().numpy())
+                progress.advance(len(own))
 
 
 def choose_feature_loader(

@@ -67,13 +67,18 @@ def in_order(images: np.ndarray, batch_size: int, model: ModelSettings) -> Itera
 
 
 def split(targets: Targets, held_out_share: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
-    """The images to train on, and those of the held-out articles. An article with no known word is in neither."""
+    """The images to train on, and those of the held-out articles. An article with no known word is in neither.
+
+    A picture that another article trains on is not held out, as its loss would flatter the model.
+    """
     articles = np.flatnonzero(targets.has_words)
     count = min(int(np.ceil(held_out_share * len(articles))), _MOST_HELD_OUT, len(articles) - 1)
     held_out = np.zeros_like(targets.has_words)
     held_out[articles[np.argsort(_hash(seed, _SPLIT, articles))[:count]]] = True
     owners = targets.corpus.article_of_image
-    return np.flatnonzero((targets.has_words & ~held_out)[owners]), np.flatnonzero(held_out[owners])
+    trained, unseen = np.flatnonzero((targets.has_words & ~held_out)[owners]), np.flatnonzero(held_out[owners])
+    places = targets.corpus.offsets["shard"] << 32 | targets.corpus.offsets["start"]  # copies are stored once
+    return trained, unseen[~np.isin(places[unseen], places[trained])]
 
 
 def mixup_share(seed: int, step: int) -> float:

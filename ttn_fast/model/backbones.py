@@ -142,13 +142,15 @@ def _build(description: dict[str, Any], weights: Path | None) -> Backbone:
         return Backbone(description, weights)
     from transformers.utils import logging
 
-    level = logging.get_verbosity()
+    level, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()  # it would list a classifier's weights, which are left out on purpose
     logging.disable_progress_bar()
     try:
         return Backbone(description, weights)
     finally:
         logging.set_verbosity(level)
+        if had_bars:
+            logging.enable_progress_bar()
 
 
 @torch.enable_grad()

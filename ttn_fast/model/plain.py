@@ -7,6 +7,7 @@
 config.json states the preprocessing. A pretrained backbone also needs the library that config.json names.
 """
 
+import contextlib
 import inspect
 import io
 import json
@@ -16,7 +17,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from PIL import Image, ImageOps
+from PIL import Image, ImageCms, ImageOps
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
@@ -58,9 +59,17 @@ class TextTopicNet(nn.Module):
         """uint8 `[side, side, 3]`, made as ttn-fast makes it."""
         stored, side, packed = self.config["stored_size"], self.config["image_size"], io.BytesIO()
         image.draft(None, (stored, stored))
-        image = ImageOps.exif_transpose(image)
+        image, profile = ImageOps.exif_transpose(image), image.info.get("icc_profile")
+        if image.mode.startswith("I") or image.mode == "F":  # Pillow would clip these, and not scale them
+            levels = np.nan_to_num(np.asarray(image, np.float32)) * (255 if image.mode == "F" else 255 / 65535)
+            image = Image.fromarray((levels.clip(0, 255) + 0.5).astype(np.uint8))
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        if profile:
+            with contextlib.suppress(ImageCms.PyCMSError):  # a browser ignores a broken profile too
+                own = image if image.mode in ("L", "CMYK") else image.convert("RGB")
+                srgb = ImageCms.createProfile("sRGB")
+                image = ImageCms.profileToProfile(own, io.BytesIO(profile), srgb, outputMode="RGB") or image
         image = image.convert("RGB").resize((stored, stored), Image.Resampling.BICUBIC, reducing_gap=3)
         image.save(packed, "JPEG", quality=self.config["jpeg_quality"], subsampling="4:2:0")
         return torch.from_numpy(np.array(Image.open(packed).resize((side, side), Image.Resampling.BICUBIC)))

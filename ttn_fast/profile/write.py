@@ -3,7 +3,7 @@
 from typing import Any
 
 from ttn_fast.artefact import FORMAT_1
-from ttn_fast.devices import naming_what_to_lower
+from ttn_fast.devices import naming_what_to_lower, restoring_torch_settings
 from ttn_fast.errors import InputError
 from ttn_fast.files import PathLike, write_json
 from ttn_fast.output import Plan, open_output
@@ -15,6 +15,7 @@ from ttn_fast.train.setup import Training
 _MOST_SECONDS = 3600
 
 
+@restoring_torch_settings()
 @naming_what_to_lower("Lower train.batch_size")
 def write_profile(training: Training, out: PathLike, seconds: float, overwrite: bool) -> dict[str, Any]:
     if not 0 < seconds <= _MOST_SECONDS:

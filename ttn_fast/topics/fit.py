@@ -54,10 +54,14 @@ def fit_topics(corpus_path: PathLike, out: PathLike, settings: TopicSettings, se
 def fit_text_model(
     vocabulary: Vocabulary, articles: Spill, settings: TopicSettings, seed: int, scratch: Path | None = None
 ) -> TextModel:
-    logging.getLogger("gensim").setLevel(logging.ERROR)
-    if settings.method == "lda":
-        return TextModel("lda", vocabulary, fit_lda(vocabulary.words, articles, settings, seed))
-    return TextModel(settings.method, vocabulary, fit_vectors(vocabulary.words, articles, settings, seed, scratch))
+    level = (logger := logging.getLogger("gensim")).level
+    logger.setLevel(logging.ERROR)
+    try:
+        if settings.method == "lda":
+            return TextModel("lda", vocabulary, fit_lda(vocabulary.words, articles, settings, seed))
+        return TextModel(settings.method, vocabulary, fit_vectors(vocabulary.words, articles, settings, seed, scratch))
+    finally:
+        logger.setLevel(level)
 
 
 def _advise_on_language(corpus: Corpus, language: str) -> None:

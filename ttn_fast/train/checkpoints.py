@@ -5,6 +5,7 @@ The step pays for one copy of the state. A thread checks that copy and writes it
 
 import time
 import zlib
+from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Self
@@ -22,26 +23,31 @@ from ttn_fast.model.bundle import FORMAT_KEY, save_tensors
 from ttn_fast.progress import say
 from ttn_fast.threads import low_priority_thread
 
-_KEPT = 3
+_FOLDER, _KEPT = "checkpoints", 3
 _CHECKSUM = "crc32"
 
 
 class Checkpoints:
     def __init__(self, model_folder: Path, scratch: Path) -> None:
-        self._folder, self._scratch = model_folder / "checkpoints", scratch
+        self._model_folder, self._scratch = model_folder, scratch
+        self._first: tuple[Path, Callable[[], None]] | None = None
         self._thread = low_priority_thread()
         self._writing: Future[None] | None = None
         self._copy: dict[str, Tensor] = {}
         self._last_saved = time.monotonic()
 
     def __len__(self) -> int:
-        return len(self._paths())
+        return len(checkpoint_files(self._model_folder))
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self._thread.shutdown()
+
+    def put_first_in(self, folder: Path, then: Callable[[], None]) -> None:
+        """The next checkpoint goes under `folder`, and `then` is to move it into place."""
+        self._first = folder, then
 
     def reserve(self, state: dict[str, Tensor]) -> None:
         """Room for the copy, before the first step: new memory takes ten times as long to fill."""
@@ -74,10 +80,10 @@ class Checkpoints:
         return bool(self._writing and self._writing.done() and self._writing.exception())
 
     def newest(self) -> dict[str, Tensor] | None:
-        return next(filter(None, map(load_state, reversed(self._paths()))), None)
+        return next(filter(None, map(load_state, reversed(checkpoint_files(self._model_folder)))), None)
 
     def keep_newest(self, count: int) -> None:
-        for path in self._paths()[::-1][count:]:
+        for path in checkpoint_files(self._model_folder)[::-1][count:]:
             path.unlink()
 
     def _write(self, step: int, copied: torch.cuda.Event | None) -> None:
@@ -85,18 +91,21 @@ class Checkpoints:
             copied.synchronize()
         if not all(map(_is_finite, self._copy.values())):
             raise diverged("weights are", step)
-        path = self._folder / f"step-{step:09}.safetensors"
+        (folder, then), self._first = self._first or (self._model_folder, lambda: None), None
+        path = folder / _FOLDER / f"step-{step:09}.safetensors"
         try:
-            self._folder.mkdir(exist_ok=True)
+            path.parent.mkdir(exist_ok=True)
             save_state(self._copy, path, self._scratch)
+            then()
         except (OSError, SafetensorError) as error:
             raise TrainingError(
                 f"Cannot write {path}: {error}. The same command resumes from the checkpoint before."
             ) from None
         self.keep_newest(_KEPT)
 
-    def _paths(self) -> list[Path]:
-        return sorted(self._folder.glob(f"step-{'[0-9]' * 9}.safetensors"))
+
+def checkpoint_files(model_folder: Path) -> list[Path]:
+    return sorted((model_folder / _FOLDER).glob(f"step-{'[0-9]' * 9}.safetensors"))
 
 
 def save_state(state: dict[str, Tensor], path: Path, scratch: Path) -> None:

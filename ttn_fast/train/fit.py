@@ -2,10 +2,12 @@
 
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ttn_fast.devices import naming_what_to_lower
+from ttn_fast.devices import naming_what_to_lower, restoring_torch_settings
+from ttn_fast.feed.features import FeatureLoader
 from ttn_fast.files import PathLike
 from ttn_fast.model.backbones import local_fingerprint
 from ttn_fast.model.bundle import save_network
@@ -13,7 +15,7 @@ from ttn_fast.model.trained_on import save_trained_on
 from ttn_fast.output import Output, Plan, open_output
 from ttn_fast.progress import say
 from ttn_fast.topics.text_model import copy_text_model
-from ttn_fast.train import resume
+from ttn_fast.train import resume, takeover
 from ttn_fast.train.checkpoints import Checkpoints
 from ttn_fast.train.loop import Loop
 from ttn_fast.train.metrics import Metrics
@@ -21,6 +23,7 @@ from ttn_fast.train.setup import Setup, Training
 from ttn_fast.train.team import joined
 
 
+@restoring_torch_settings()
 @naming_what_to_lower("Lower train.batch_size, or set feed.loader=dali or train.cuda_graph=false")
 def fit_model(training: Training, out: PathLike, overwrite: bool) -> dict[str, Any]:
     """The MODEL's summary, on every process."""
@@ -58,6 +61,8 @@ class _Folder:
         targets = self._training.targets
         reads = [targets.artefact.path, targets.corpus.artefact.path]
         self.output = output = self._files.enter_context(open_output(out, "model", overwrite, reads))
+        takeover.settle(output.path)
+        self._files.callback(takeover.settle, output.path)
         self._plan = plan = replace(self._plan, earlier_corpus=resume.corpus_of(output.previous))
         if output.previous and not plan.differences(Plan.of(output.previous)):
             if damage := output.previous.damage("whole"):
@@ -70,12 +75,14 @@ class _Folder:
 
     def begin(self, setup: Setup) -> None:
         assert self.checkpoints is not None
-        if not self._continues:
-            self.checkpoints.keep_newest(0)
-        if saved := self.checkpoints.newest():
+        folder = model = self.output.path
+        if not self._continues and (self.checkpoints or self.output.previous):
+            folder = takeover.begin_aside(model)
+            self.checkpoints.put_first_in(folder, then=partial(takeover.take_over, model))
+        elif saved := self.checkpoints.newest():
             setup.learner.restore(saved)
-        resume.record(self.output.path, self._plan, self._training.recipe)
-        self.metrics = self._files.enter_context(Metrics(self.output.path, int(setup.learner.network.step)))
+        resume.record(folder, self._plan, self._training.recipe)
+        self.metrics = self._files.enter_context(Metrics(folder, int(setup.learner.network.step)))
 
     def publish(self, setup: Setup) -> dict[str, Any]:
         assert self.checkpoints is not None and self.metrics is not None
@@ -86,4 +93,6 @@ class _Folder:
         summary = {"steps": self._training.steps, **self.metrics.summary(), **setup.summary()}
         finished = self.output.publish(self._plan, summary)
         self.checkpoints.keep_newest(1)  # from which `train.steps` can be raised
+        if isinstance(setup.task.loader, FeatureLoader):
+            setup.task.loader.remove_others()
         return finished.summary

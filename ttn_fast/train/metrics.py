@@ -4,7 +4,7 @@ import json
 import os
 import statistics
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,19 +16,25 @@ from ttn_fast.errors import TrainingError
 from ttn_fast.files import atomic
 from ttn_fast.progress import say
 
+_EVENTS = "tensorboard"
+
 
 class Metrics:
-    """Opening it forgets what was logged after `step`, which a resumed run is about to do again."""
+    """Opening it forgets what was logged after `step`, which a resumed run is about to do again.
+
+    Its files stay open, so they may be moved meanwhile.
+    """
 
     def __init__(self, model_folder: Path, step: int) -> None:
-        self._path, events = model_folder / "metrics.jsonl", model_folder / "tensorboard"
+        self._path, events = model_folder / "metrics.jsonl", model_folder / _EVENTS
         logged = _read(self._path) if step else []
         self._records = [record for record in logged if record["step"] <= step]
         with atomic(self._path) as temporary:
             temporary.write_text("".join(f"{json.dumps(record)}\n" for record in self._records))
-        for old in () if step else events.glob("events.out.tfevents.*.ttn"):
+        for old in () if step else event_files(model_folder):
             old.unlink()
         events.mkdir(exist_ok=True)
+        self._log = self._path.open("a")
         # Not SummaryWriter, whose thread dies with a traceback on a full disk.
         self._board = RecordWriter((events / f"events.out.tfevents.{time.time():.6f}.ttn").open("wb"))
         self._event(step + 1, file_version="brain.Event:2")
@@ -38,15 +44,15 @@ class Metrics:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._board.close()
+        with suppress(OSError), closing(self._board):  # all is flushed, unless `add` has raised already
+            self._log.close()
 
     def add(self, step: int, values: dict[str, float], durable: bool) -> None:
         self._records.append({"step": step, **values})
         try:
-            with self._path.open("a") as file:
-                print(json.dumps(self._records[-1]), file=file, flush=True)
-                if durable:
-                    os.fsync(file.fileno())
+            print(json.dumps(self._records[-1]), file=self._log, flush=True)
+            if durable:
+                os.fsync(self._log.fileno())
             scalars = [Summary.Value(tag=name, simple_value=value) for name, value in values.items()]
             self._event(step, summary=Summary(value=scalars))
         except OSError as error:
@@ -66,6 +72,10 @@ class Metrics:
             "held_out_loss": last.get("held_out_loss"),
             "images_per_second": statistics.median(speeds) if speeds else None,
         }
+
+
+def event_files(model_folder: Path) -> list[Path]:
+    return list((model_folder / _EVENTS).glob("events.out.tfevents.*.ttn"))
 
 
 def _read(log: Path) -> list[dict[str, Any]]:

@@ -9,6 +9,7 @@ from ttn_fast.artefact import Artefact, read_sealed, write_sealed
 from ttn_fast.errors import InputError
 from ttn_fast.model.bundle import RUN
 from ttn_fast.output import Output, Plan
+from ttn_fast.train.takeover import run_file
 
 FREE_TO_CHANGE = {
     "feed.loader",
@@ -76,4 +77,5 @@ def record(folder: Path, plan: Plan, recipe: str) -> None:
 
 
 def _stored(folder: Path) -> dict[str, Any]:
-    return read_sealed(folder / RUN, "Restore it, or start again with --overwrite.") if (folder / RUN).exists() else {}
+    file = run_file(folder)
+    return read_sealed(file, "Restore it, or start again with --overwrite.") if file.exists() else {}

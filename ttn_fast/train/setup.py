@@ -89,7 +89,7 @@ class Setup:
         self.learner = Learner(network, train, device, dtype, team)
 
     def summary(self) -> dict[str, Any]:
-        images, held_out = map(len, self.training.images)
+        (images, held_out), targets = map(len, self.training.images), self.training.targets
         return {
             "recipe": self.training.recipe,
             "precision": self.precision,
@@ -97,7 +97,7 @@ class Setup:
             "processes": self._team.size,
             "images": images,
             "images_held_out": held_out,
-            "images_without_known_words": len(self.training.targets.corpus) - images - held_out,
+            "images_without_known_words": int((~targets.has_words)[targets.corpus.article_of_image].sum()),
         } | ({"pretrained": model.backbone} if (model := self.training.model).is_pretrained else {})
 
     def describe(self, done: int) -> str:

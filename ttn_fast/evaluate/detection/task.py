@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ttn_fast.devices import naming_what_to_lower, tune_process
+from ttn_fast.devices import naming_what_to_lower, restoring_torch_settings, tune_process
 from ttn_fast.errors import InputError
 from ttn_fast.evaluate.datasets.voc import Voc
 from ttn_fast.evaluate.detection.batches import AHEAD, DetectionTask, scaled_image
@@ -29,6 +29,7 @@ from ttn_fast.train.settings import TrainSettings
 PROTOCOL = TrainSettings(steps=40_000, batch_size=2, learning_rate=1e-3, drop_every=30_000, cuda_graph=False)
 
 
+@restoring_torch_settings()
 @naming_what_to_lower("Lower train.batch_size or detect.short_side")
 def evaluate_voc_detect(
     model: PathLike,

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ttn_fast.devices import naming_what_to_lower
+from ttn_fast.devices import naming_what_to_lower, restoring_torch_settings
 from ttn_fast.errors import InputError
 from ttn_fast.evaluate.datasets import stl10
 from ttn_fast.evaluate.datasets.voc import Voc
@@ -39,6 +39,7 @@ def class_loss(network: Forward, images: Tensor, labels: Tensor) -> Tensor:
     return F.cross_entropy(network(images), labels)
 
 
+@restoring_torch_settings()
 @naming_what_to_lower(_WHAT_TO_LOWER)
 def evaluate_voc_finetune(
     model: PathLike,
@@ -79,6 +80,7 @@ def evaluate_voc_finetune(
     ).as_json()
 
 
+@restoring_torch_settings()
 @naming_what_to_lower(_WHAT_TO_LOWER)
 def evaluate_stl10_finetune(
     model: PathLike,
