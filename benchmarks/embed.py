@@ -19,10 +19,10 @@ import torch
 from stock import flop_per_image, stock_caffenet
 
 import ttn_fast
-from ttn_fast.devices import DTYPES, choose_precision, tune_process
 from ttn_fast.kernels.crop_flip_normalise import MEAN_BGR
-from ttn_fast.threads import thread_count
-from ttn_fast.topics.targets import Targets
+from ttn_fast.text.targets import Targets
+from ttn_fast.utils.devices import DTYPES, choose_precision, tune_process
+from ttn_fast.utils.parallel import thread_count
 
 _BATCH = 64
 _ON_A_CPU, _ON_A_GPU = 1024, 50_000  # files, if the corpus has as many

@@ -29,12 +29,12 @@ from PIL import Image
 from scale import measure
 
 import ttn_fast
-from ttn_fast.artefact import Artefact
-from ttn_fast.embed.index import INPUTS, CollectionWriter, Vectors
-from ttn_fast.embed.options import Options
-from ttn_fast.output import Plan, open_output
-from ttn_fast.threads import thread_count
-from ttn_fast.topics.text_model import TextModel
+from ttn_fast.index.build import Options
+from ttn_fast.index.format import INPUTS, CollectionWriter, Vectors
+from ttn_fast.storage.artefact import Artefact
+from ttn_fast.storage.output import Plan, open_output
+from ttn_fast.text.text_model import TextModel
+from ttn_fast.utils.parallel import thread_count
 
 TTN = [sys.executable, "-m", "ttn_fast"]
 FEW, MANY, ROWS, QUERIES, CHECKED = 5_000, 50_000, 4_200_000, 200, 10
@@ -162,7 +162,7 @@ def serve(model: Path, photographs: list[Path], work: Path) -> dict[str, Any]:
 def main() -> None:
     import torch
 
-    from ttn_fast.devices import describe_device
+    from ttn_fast.utils.devices import describe_device
 
     measurements = {each.__name__: each for each in (memory, resume, serve)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)

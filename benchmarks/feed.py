@@ -28,21 +28,21 @@ import race
 import simplejpeg
 import torch
 
-from ttn_fast.devices import choose_device, describe_device, tune_process
-from ttn_fast.feed.decoders import missing, new_pool
-from ttn_fast.feed.loaders import DecodingLoader
-from ttn_fast.feed.samples import split
-from ttn_fast.files import write_json
+from ttn_fast.config.recipes import PAPER
+from ttn_fast.data.decoders import missing, new_pool
+from ttn_fast.data.loaders import DecodingLoader
+from ttn_fast.data.sampler import split
 from ttn_fast.kernels import cuda
-from ttn_fast.output import Plan, open_output
-from ttn_fast.progress import muted
-from ttn_fast.recipes import PAPER
-from ttn_fast.threads import thread_count
-from ttn_fast.topics.targets import HAS_WORDS, TARGETS, Targets
+from ttn_fast.storage.output import Plan, open_output
+from ttn_fast.text.targets import HAS_WORDS, TARGETS, Targets
 from ttn_fast.train.checkpoints import Checkpoints
 from ttn_fast.train.loop import Loop
 from ttn_fast.train.metrics import Metrics
 from ttn_fast.train.setup import Setup, Training
+from ttn_fast.utils.devices import choose_device, describe_device, tune_process
+from ttn_fast.utils.files import write_json
+from ttn_fast.utils.log import muted
+from ttn_fast.utils.parallel import thread_count
 
 _IMAGES_PER_ARTICLE = 2
 _BATCHES_A_TURN = 20

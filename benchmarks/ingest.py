@@ -18,7 +18,7 @@ import race
 from PIL import Image
 
 import ttn_fast
-from ttn_fast.threads import thread_count
+from ttn_fast.utils.parallel import thread_count
 
 _SIZE, _COUNT = (256, 256), 1200
 

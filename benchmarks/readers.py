@@ -13,8 +13,8 @@ import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from ttn_fast.corpus.sources import open_source
-from ttn_fast.corpus.sources.base import Article, ReadOptions
+from ttn_fast.sources import open_source
+from ttn_fast.sources.base import Article, ReadOptions
 
 
 def one_round(path: Path) -> dict[str, float]:
@@ -35,7 +35,7 @@ def one_round(path: Path) -> dict[str, float]:
 def main() -> None:
     import torch
 
-    from ttn_fast.devices import describe_device
+    from ttn_fast.utils.devices import describe_device
 
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("sources", type=Path, nargs="+", help="files small enough to hold in memory")

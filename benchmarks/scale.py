@@ -25,7 +25,7 @@ import psutil
 import pyarrow.parquet as pq
 from PIL import Image
 
-from ttn_fast.threads import thread_count
+from ttn_fast.utils.parallel import thread_count
 
 FACTOR = 10
 TOPICS = ["--set", "topics.count=40", "--set", "topics.passes=5"]
@@ -103,7 +103,7 @@ def at_size(source: Path) -> dict[str, Any]:
 def main() -> None:
     import torch
 
-    from ttn_fast.devices import describe_device
+    from ttn_fast.utils.devices import describe_device
 
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("table", type=Path, help="a Parquet table of subject and text")

@@ -18,9 +18,9 @@ import torch
 from torch import Tensor
 
 import ttn_fast
+from ttn_fast.apps.profile.trials import seconds_per_call
 from ttn_fast.kernels.kl_reference import FLOOR
-from ttn_fast.profile.trials import seconds_per_call
-from ttn_fast.topics.targets import Targets
+from ttn_fast.text.targets import Targets
 
 K, ROWS = 10, 1_000_000
 _QUERIES = 256  # a smaller batch goes through them all in turn

@@ -10,9 +10,9 @@ import race
 import torch
 from torch import Tensor
 
-from ttn_fast.devices import tune_process
+from ttn_fast.apps.profile.trials import seconds_per_call
 from ttn_fast.kernels.sigmoid_cross_entropy import reference, sigmoid_cross_entropy
-from ttn_fast.profile.trials import seconds_per_call
+from ttn_fast.utils.devices import tune_process
 
 
 def speed(

@@ -39,8 +39,8 @@ def stock(corpus: Path, out: Path, seed: int, multicore: bool) -> None:
     from gensim.models import LdaModel, LdaMulticore
     from threadpoolctl import threadpool_limits
 
-    from ttn_fast.topics.settings import TopicSettings
-    from ttn_fast.topics.words import split_forms, stop_words
+    from ttn_fast.config.settings import TopicSettings
+    from ttn_fast.text.words import split_forms, stop_words
 
     atexit.register(gc.freeze)  # as `ttn` does
     texts, stopped = pq.read_table(corpus / "articles.parquet", columns=["text"])["text"].to_pylist(), stop_words("en")

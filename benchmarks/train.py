@@ -23,12 +23,12 @@ import torch
 from stock import flop_per_image, stock_caffenet
 
 import ttn_fast
-from ttn_fast.devices import DTYPES, choose_precision, tune_process
-from ttn_fast.extras import is_installed
-from ttn_fast.feed.decoders import NAMES, missing
+from ttn_fast.data.decoders import NAMES, missing
 from ttn_fast.kernels.crop_flip_normalise import MEAN_BGR
-from ttn_fast.threads import thread_count
-from ttn_fast.topics.targets import Targets
+from ttn_fast.text.targets import Targets
+from ttn_fast.utils.devices import DTYPES, choose_precision, tune_process
+from ttn_fast.utils.extras import is_installed
+from ttn_fast.utils.parallel import thread_count
 
 _MOST_FILES = 20_000
 

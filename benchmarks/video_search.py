@@ -20,7 +20,7 @@ from tempfile import TemporaryDirectory
 from PIL import Image
 
 import ttn_fast
-from ttn_fast.artefact import Artefact
+from ttn_fast.storage.artefact import Artefact
 
 SUBJECTS = ["dog", "snow", "beach", "bike", "pool"]
 SECONDS, SIZE, MOST_VIDEOS = 3, (640, 480), 10

@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ttn_fast import selftest
-from ttn_fast.progress import say
+from ttn_fast.kernels import selftest
+from ttn_fast.utils.log import logger
 
 SOURCES = ("sigmoid_cross_entropy", "crop_flip_normalise", "bias_relu_pool_lrn", "dropout", "sgd_update", "kl_topk")
 BLOCK, WARP = 256, 32  # threads, as in csrc/common.cuh
@@ -49,7 +49,9 @@ def failures(device: torch.device) -> dict[str, str]:
         results = selftest.results("the CUDA kernels", tests, device)
         _failures[device] = {source: result.problem for source, result in results.items() if result.problem}
         for source, problem in _failures[device].items():
-            say(f"The CUDA kernel {source} failed its self-test ({problem}), so PyTorch's operators run in its place.")
+            logger.warning(
+                f"The CUDA kernel {source} failed its self-test ({problem}), so PyTorch's operators run in its place."
+            )
     return _failures[device]
 
 

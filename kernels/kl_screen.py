@@ -33,7 +33,7 @@ from ttn_fast.kernels.simd import (
     store,
     where,
 )
-from ttn_fast.threads import map_ranges, thread_count
+from ttn_fast.utils.parallel import map_ranges, thread_count
 
 _TILE = 6 * LANES  # rows
 _AHEAD = 4 * _TILE  # rows that are fetched early, as a processor follows only so many streams by itself

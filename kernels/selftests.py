@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ttn_fast.devices import DTYPES
 from ttn_fast.kernels import (
     bias_relu_pool_lrn,
     crop_flip_normalise,
@@ -19,7 +18,8 @@ from ttn_fast.kernels import (
     sigmoid_cross_entropy,
 )
 from ttn_fast.kernels.bias_relu_pool_lrn import NO_POOL, Pool
-from ttn_fast.selftest import at_most
+from ttn_fast.kernels.selftest import at_most
+from ttn_fast.utils.devices import DTYPES
 
 _Run = Callable[[Callable, torch.dtype], Sequence[Tensor]]  # an operator's results, computed in that type
 _Case = tuple[str, Callable, Callable, _Run]  # its name, our operator, the reference, and how to run either

@@ -14,7 +14,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
-from ttn_fast.jit import jit
+from ttn_fast.kernels.jit import jit
 
 LANES = 16
 

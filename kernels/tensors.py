@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ttn_fast.devices import install_command
 from ttn_fast.kernels import cuda
+from ttn_fast.utils.devices import install_command
 
 # Without OpenMP, Numba's thread pool aborts when two Python threads enter it at once.
 _one_launch = threading.Lock()

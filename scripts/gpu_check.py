@@ -42,7 +42,7 @@ def main() -> None:
         from checks import Bench, record
 
         from ttn_fast import InputError
-        from ttn_fast.devices import choose_device
+        from ttn_fast.utils.devices import choose_device
 
         if unknown := set(given.only) - set(record.PARTS):
             parser.error(f"There is no part {min(unknown)}. Choose from {', '.join(record.PARTS)}.")

@@ -16,8 +16,8 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 import ttn_fast
-from ttn_fast.artefact import Artefact
 from ttn_fast.corpus.store import Corpus
+from ttn_fast.storage.artefact import Artefact
 
 MOST_BYTES = 40_000_000
 # Not their whole trees: TensorBoard's server and gRPC, 13 MB, are never imported.

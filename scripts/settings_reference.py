@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from ttn_fast.config import describe
-from ttn_fast.evaluate.detection.settings import DetectSettings
-from ttn_fast.recipes import PAPER, RECIPES
+from ttn_fast.config.recipes import PAPER, RECIPES
+from ttn_fast.config.settings import DetectSettings
 
 PAGE = Path(__file__).parents[1] / "docs/settings.md"
 MARK = "<!-- From here on, written by scripts/settings_reference.py. -->\n"

@@ -8,8 +8,8 @@ import httpx
 import pytest
 from playwright.sync_api import sync_playwright
 
-from ttn_fast.retrieve.open_index import OpenIndex
-from ttn_fast.serve.server import listen, new_server
+from ttn_fast.apps.serve import listen, new_server
+from ttn_fast.index.format import OpenIndex
 
 MARKUP = '<script>document.title="ran"</script><img src=x onerror="document.title=`ran`">'
 

@@ -12,9 +12,9 @@ import httpx
 import psutil
 
 import ttn_fast
-from ttn_fast.evaluate.datasets.layout import read_rows
-from ttn_fast.recipes import resolve
-from ttn_fast.serve.app import new_app
+from ttn_fast.apps.serve.app import new_app
+from ttn_fast.config.recipes import resolve
+from ttn_fast.evaluate.datasets import read_rows
 
 BYTES, SECONDS = 2**30, 20
 

@@ -14,8 +14,8 @@ from host_gpu import HostGpu
 from tiny import TINY
 
 import ttn_fast
+from ttn_fast.apps.demo import draw_corpus
 from ttn_fast.cli import main
-from ttn_fast.synthetic import draw_corpus
 
 # These start first, so that no worker is left with a long file at the end. The first ones need different kernels,
 # so the workers do not compile the same ones at once.

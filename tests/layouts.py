@@ -5,7 +5,7 @@ import random
 import numpy as np
 from PIL import Image
 
-from ttn_fast.synthetic import SUBJECTS, _draw
+from ttn_fast.apps.demo import SUBJECTS, _draw
 
 CLASSES = ["city", "sea", "space"]
 

@@ -19,9 +19,10 @@ from safetensors.numpy import load_file, save_file
 from tiny import contents, read_jsonl
 
 import ttn_fast
-from ttn_fast import InputError, artefact
-from ttn_fast.artefact import Artefact, read_sealed, write_sealed
-from ttn_fast.output import Plan, open_output
+from ttn_fast import InputError
+from ttn_fast.storage import artefact
+from ttn_fast.storage.artefact import Artefact, read_sealed, write_sealed
+from ttn_fast.storage.output import Plan, open_output
 
 EVALUATIONS = {"folder": "folder", "wikipedia": "wikipedia", "sun397": "sun397", "stl10": "stl10"}
 EVALUATIONS |= {"stl10-finetune": "stl10", "voc-svm": "voc", "voc-finetune": "voc", "voc-detect": "voc"}

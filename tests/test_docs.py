@@ -16,8 +16,7 @@ from tiny import TINY, TINY_FLAGS, picture, read_jsonl
 
 import ttn_fast
 from scripts import settings_reference
-from ttn_fast import cli
-from ttn_fast.corpus import sources
+from ttn_fast import cli, sources
 
 ROOT = Path(__file__).parents[1]
 README = ROOT / "README.md"

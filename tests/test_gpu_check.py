@@ -16,7 +16,7 @@ import torch
 from packaging.requirements import Requirement
 
 from scripts import gpu_pack
-from ttn_fast.topics.targets import Targets
+from ttn_fast.text.targets import Targets
 
 SCRIPTS = Path(__file__).parents[1] / "scripts"
 BARE = ["torch", "torchvision", "numba", "numpy", "pillow", "pyarrow"]  # CuPy is of no use here

@@ -18,16 +18,17 @@ from tiny import TINY, TINY_FLAGS, read_jsonl
 
 import ttn_fast
 from scripts import settings_reference
-from ttn_fast import cli, demonstration
-from ttn_fast.corpus.sources import FILE_READERS, FOLDER_READERS
-from ttn_fast.embed.model import Model
-from ttn_fast.feed.batches import Batch
-from ttn_fast.model.network import Network
-from ttn_fast.profile import layers, survey
-from ttn_fast.recipes import RECIPES
-from ttn_fast.retrieve.open_index import OpenIndex
-from ttn_fast.serve.answers import Answers
-from ttn_fast.serve.app import new_app
+from ttn_fast import cli
+from ttn_fast.apps import demo
+from ttn_fast.apps.profile import layers, sweep
+from ttn_fast.apps.serve.answers import Answers
+from ttn_fast.apps.serve.app import new_app
+from ttn_fast.config.recipes import RECIPES
+from ttn_fast.data.loaders import Batch
+from ttn_fast.index.format import OpenIndex
+from ttn_fast.index.model import Model
+from ttn_fast.models.network import Network
+from ttn_fast.sources import FILE_READERS, FOLDER_READERS
 
 PROMISES = Path(__file__).with_name("interface.txt").read_text(encoding="utf-8").splitlines()
 
@@ -154,10 +155,10 @@ def test_names_that_flags_take():
 @pytest.mark.parametrize("command", dict(commands(cli.ttn)))
 def test_json(command, root, source, ttn, monkeypatch):
     monkeypatch.chdir(root)
-    monkeypatch.setattr(demonstration, "_ARTICLES", 36)
-    monkeypatch.setattr(demonstration, "_SETTINGS", TINY)
+    monkeypatch.setattr(demo, "_ARTICLES", 36)
+    monkeypatch.setattr(demo, "_SETTINGS", TINY)
     monkeypatch.setattr(uvicorn.Server, "run", lambda *_, **__: None)
-    monkeypatch.setattr(survey, "_LOADERS", ("resident",))
+    monkeypatch.setattr(sweep, "_LOADERS", ("resident",))
     monkeypatch.setattr(layers, "matrix_product_flops", lambda *_: 1e11)
     arguments = (word.format(source=source) for word in shlex.split(f"{command} {COMMANDS[command]} --json"))
     result = ttn(*arguments).json

@@ -20,14 +20,14 @@ from dumps import HEAD, dump, page
 from PIL import Image
 from tiny import vast_png
 
-from ttn_fast import InputError, recipes
-from ttn_fast.corpus import pictures, pillow_limits
-from ttn_fast.corpus.download import host
-from ttn_fast.corpus.markup import html, markdown, wikitext
-from ttn_fast.corpus.sources import base, columns, excel, json_lists, mediawiki_xml
-from ttn_fast.embed import video
-from ttn_fast.evaluate.detection import annotations
-from ttn_fast.serve.app import LIMITS
+from ttn_fast import InputError
+from ttn_fast.apps.serve.app import LIMITS
+from ttn_fast.config import recipes
+from ttn_fast.evaluate.detection import scenes
+from ttn_fast.index import video
+from ttn_fast.sources import base, columns, excel, json_lists, mediawiki_xml, pictures, pillow_limits
+from ttn_fast.sources.download import host
+from ttn_fast.sources.markup import html, markdown, wikitext
 
 HUGE = 2**36  # bytes, as a hole that takes no room on disk
 
@@ -141,7 +141,7 @@ def test_past_a_limit_the_refusal_names_it_in_little_time_and_memory(name, cappe
 def test_a_vast_annotation_is_not_read(tmp_path):
     holding("<annotation>", HUGE)(tmp_path / "a.xml")
     with pytest.raises(InputError, match="over 4,194,304 bytes"):
-        annotations.read_objects(tmp_path / "a.xml", [], (1, 1))
+        scenes.read_objects(tmp_path / "a.xml", [], (1, 1))
 
 
 def test_a_phone_s_largest_photograph_is_read():
@@ -170,7 +170,7 @@ STATED = {
     "a video": f"{video.MAX_FRAMES:,}",
     "a recipe": f"{recipes.MAX_BYTES:,}",
     "a list of an evaluation set": f"{base.MAX_TEXT:,}",
-    "a VOC annotation": f"{annotations.MAX_BYTES:,}",
+    "a VOC annotation": f"{scenes.MAX_BYTES:,}",
     "HTML": f"{html.MAX_DEPTH:,}",
     "Markdown": markdown.MAX_DEPTH,
     "wikitext": wikitext.MAX_DEPTH,

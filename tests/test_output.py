@@ -6,8 +6,8 @@ import pytest
 from tiny import contents
 
 from ttn_fast import InputError
-from ttn_fast.artefact import Artefact
-from ttn_fast.output import Plan, open_output
+from ttn_fast.storage.artefact import Artefact
+from ttn_fast.storage.output import Plan, open_output
 
 
 def write(out, name="data", setting=1, overwrite=False, fails=False):

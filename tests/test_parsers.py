@@ -21,19 +21,19 @@ from tiny import items, picture, write_jsonl
 
 from ttn_fast import InputError
 from ttn_fast.config import parse_assignment
-from ttn_fast.corpus.markup.html import read_html
-from ttn_fast.corpus.markup.markdown import markdown_to_html
-from ttn_fast.corpus.markup.wikitext import read_wikitext
-from ttn_fast.corpus.sources.base import Article, Dropped, Missing, Picture, ReadOptions
-from ttn_fast.corpus.sources.json_lists import elements
-from ttn_fast.corpus.sources.mediawiki_xml import read_articles
-from ttn_fast.corpus.sources.site import as_article
+from ttn_fast.config.recipes import resolve
 from ttn_fast.evaluate.datasets.stl10 import Stl10
 from ttn_fast.evaluate.datasets.sun397 import Sun397
 from ttn_fast.evaluate.datasets.voc import Voc
 from ttn_fast.evaluate.datasets.wikipedia import LIST, Wikipedia
-from ttn_fast.evaluate.detection.annotations import read_objects
-from ttn_fast.recipes import resolve
+from ttn_fast.evaluate.detection.scenes import read_objects
+from ttn_fast.sources.base import Article, Dropped, Missing, Picture, ReadOptions
+from ttn_fast.sources.json_lists import elements
+from ttn_fast.sources.markup.html import read_html
+from ttn_fast.sources.markup.markdown import markdown_to_html
+from ttn_fast.sources.markup.wikitext import read_wikitext
+from ttn_fast.sources.mediawiki_xml import read_articles
+from ttn_fast.sources.site import as_article
 
 TEXTS = st.text("ab ,;|\"'\t\n\\<&>é語%#", min_size=1, max_size=12).map(str.strip).filter(bool)
 NAMES = st.text("ab ,;'&é語%#?+()[]", max_size=8).map(lambda middle: f"a{middle}.jpg")

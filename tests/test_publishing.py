@@ -11,14 +11,14 @@ from killing import is_killed
 from tiny import contents, picture, write_jsonl
 
 import ttn_fast
-from ttn_fast import artefact
-from ttn_fast.artefact import Artefact
 from ttn_fast.corpus.store import Corpus
-from ttn_fast.model.bundle import load_network
-from ttn_fast.output import Plan, open_output
-from ttn_fast.retrieve import open_index
-from ttn_fast.topics.targets import Targets
-from ttn_fast.topics.text_model import TextModel
+from ttn_fast.index import format
+from ttn_fast.models.bundle import load_network
+from ttn_fast.storage import artefact
+from ttn_fast.storage.artefact import Artefact
+from ttn_fast.storage.output import Plan, open_output
+from ttn_fast.text.targets import Targets
+from ttn_fast.text.text_model import TextModel
 
 OLD_AND_NEW = {  # each pair shares some names, and not others
     "corpus": ("corpus", "other/corpus"),
@@ -55,7 +55,7 @@ def read(folder, kind):
 
 
 def read_index(folder):
-    index = open_index.OpenIndex(folder)
+    index = format.OpenIndex(folder)
     return index.rows([0, 11]), [np.concatenate(vectors.shards).tolist() for vectors in index.vectors.values()]
 
 
@@ -97,7 +97,7 @@ def test_a_kill_at_each_file_operation(kind, root):
     assert min(seen.count(0), seen.count(1)) > 3
 
 
-@pytest.mark.parametrize(("module", "name"), [(artefact, "content_hash"), (open_index, "TableReader")])
+@pytest.mark.parametrize(("module", "name"), [(artefact, "content_hash"), (format, "TableReader")])
 def test_an_index_that_is_replaced_while_it_is_being_opened(module, name, root, monkeypatch):
     def replace_first(*arguments):
         monkeypatch.undo()

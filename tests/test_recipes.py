@@ -1,9 +1,10 @@
 import pytest
 import torch
 
-from ttn_fast import InputError, devices
+from ttn_fast import InputError
 from ttn_fast.config import parse_assignment
-from ttn_fast.recipes import PAPER, resolve, suited_to
+from ttn_fast.config.recipes import PAPER, resolve, suited_to
+from ttn_fast.utils import devices
 
 
 @pytest.mark.parametrize(

@@ -6,10 +6,9 @@ from functools import partial
 import pytest
 import torch
 
-from ttn_fast import selftest
-from ttn_fast.kernels import cuda, dropout, selftests
+from ttn_fast.kernels import cuda, dropout, selftest, selftests
+from ttn_fast.kernels.selftest import Result
 from ttn_fast.kernels.tensors import describe_operators
-from ttn_fast.selftest import Result
 
 CPU = torch.device("cpu")
 CHECKS = """
@@ -81,7 +80,7 @@ def test_a_damaged_or_unwritable_memory_only_costs_time(results, children, monke
 
 
 def test_the_hashes_cover_the_gpu_path():
-    assert {"csrc/kl_topk.cu", "kernels/cuda.py", "feed/decoders/dali.py", "train/graph.py"} <= set(
+    assert {"csrc/kl_topk.cu", "kernels/cuda.py", "data/decoders/dali.py", "train/cuda_graph.py"} <= set(
         selftest.source_hashes()
     )
 

@@ -11,16 +11,13 @@ from tiny import TINY, contents, picture, read_jsonl, write_jsonl
 
 import ttn_fast
 from ttn_fast import InputError
-from ttn_fast.artefact import Artefact, read_sealed, write_sealed
+from ttn_fast.apps.demo import draw_corpus
 from ttn_fast.config import setting
-from ttn_fast.corpus.settings import IngestSettings
-from ttn_fast.corpus.sources import base
-from ttn_fast.embed.options import IndexSettings
-from ttn_fast.model.settings import ModelSettings
-from ttn_fast.output import Plan, open_output
-from ttn_fast.synthetic import draw_corpus
-from ttn_fast.topics.settings import TopicSettings
-from ttn_fast.train.settings import TrainSettings
+from ttn_fast.config.settings import IngestSettings, ModelSettings, TopicSettings, TrainSettings
+from ttn_fast.index.chunks import IndexSettings
+from ttn_fast.sources import base
+from ttn_fast.storage.artefact import Artefact, read_sealed, write_sealed
+from ttn_fast.storage.output import Plan, open_output
 
 TOPICS = {"topics.count": 4}
 

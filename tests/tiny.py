@@ -10,8 +10,8 @@ from tempfile import TemporaryDirectory
 import numpy as np
 from PIL import Image
 
-from ttn_fast.corpus.sources import open_source
-from ttn_fast.corpus.sources.base import ReadOptions
+from ttn_fast.sources import open_source
+from ttn_fast.sources.base import ReadOptions
 
 TINY = {
     "topics.count": 6,

@@ -18,10 +18,10 @@ import psutil
 import torch
 
 from checks import Bench, Missed, Skipped, runs, speeds
-from ttn_fast import selftest
-from ttn_fast.devices import describe_device
-from ttn_fast.files import write_json
-from ttn_fast.topics.targets import Targets
+from ttn_fast.kernels import selftest
+from ttn_fast.text.targets import Targets
+from ttn_fast.utils.devices import describe_device
+from ttn_fast.utils.files import write_json
 
 SECONDS_A_CALL, SECONDS_A_PART = 450, 240
 

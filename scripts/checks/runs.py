@@ -16,12 +16,12 @@ from safetensors.torch import load_file
 
 import ttn_fast
 from checks import Bench, Skipped
-from ttn_fast.feed.decoders import NAMES, missing, timings
-from ttn_fast.feed.decoders.selftests import MOST_DIFFERENCE
+from ttn_fast.data.decoders import NAMES, missing, timings
+from ttn_fast.data.decoders.selftests import MOST_DIFFERENCE
 from ttn_fast.kernels import cuda, selftests
-from ttn_fast.selftest import at_most
-from ttn_fast.topics.targets import Targets
-from ttn_fast.train.graph import WARM_UP, Graphed
+from ttn_fast.kernels.selftest import at_most
+from ttn_fast.text.targets import Targets
+from ttn_fast.train.cuda_graph import WARM_UP, Graphed
 
 _SMALL = {
     "model.channels": [16, 16, 16, 16, 32],

@@ -14,14 +14,13 @@ import torch
 import train
 
 from checks import Bench, Missed
-from ttn_fast.devices import DTYPES, choose_precision
-from ttn_fast.feed.decoders import NAMES, missing
-from ttn_fast.feed.loaders import choose_loader
-from ttn_fast.feed.samples import SampleStream, split
-from ttn_fast.feed.settings import FeedSettings
-from ttn_fast.model.settings import ModelSettings
-from ttn_fast.profile.trials import seconds_per_call
-from ttn_fast.topics.targets import Targets
+from ttn_fast.apps.profile.trials import seconds_per_call
+from ttn_fast.config.settings import FeedSettings, ModelSettings
+from ttn_fast.data.decoders import NAMES, missing
+from ttn_fast.data.loaders import choose_loader
+from ttn_fast.data.sampler import SampleStream, split
+from ttn_fast.text.targets import Targets
+from ttn_fast.utils.devices import DTYPES, choose_precision
 
 _TIMES_STOCK = 3  # at least, for a loader that decodes every batch
 _NVJPEG_BACKEND_HARDWARE = 3

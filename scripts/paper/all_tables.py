@@ -10,13 +10,13 @@ from study import Study, check_voc, conditions, is_pretrained, script
 from table1 import table1
 
 from ttn_fast.config import parse_assignment
+from ttn_fast.config.recipes import SIX_LAYER
 from ttn_fast.evaluate.datasets.stl10 import Stl10
 from ttn_fast.evaluate.datasets.sun397 import Sun397
 from ttn_fast.evaluate.datasets.voc import Voc
 from ttn_fast.evaluate.datasets.wikipedia import Wikipedia
 from ttn_fast.evaluate.result import table
-from ttn_fast.progress import say
-from ttn_fast.recipes import SIX_LAYER
+from ttn_fast.utils.log import logger
 
 _TABLES = {  # name → the option that gives its data, and its task; the quickest first
     "table8": ("wikipedia", "wikipedia"),
@@ -79,7 +79,7 @@ def all_tables(
             comparison(study, sets["voc"])
             done.append(comparison.__name__)
     if left := [name for name in (*_TABLES, "table1", "figure7") if name not in done]:
-        say(f"Not run, as skipped, not for this backbone or without data: {', '.join(left)}.")
+        logger.info(f"Not run, as skipped, not for this backbone or without data: {', '.join(left)}.")
 
 
 main = script(

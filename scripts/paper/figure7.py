@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from study import TOPICS, Study, check_voc, chosen, conditions, only, script
 
 from ttn_fast.evaluate.result import footnotes, grid
-from ttn_fast.files import atomic
+from ttn_fast.utils.files import atomic
 
 _COUNTS = (10, 20, TOPICS, 80, 160)
 

@@ -11,15 +11,15 @@ from typing import Any
 import click
 
 import ttn_fast
-from ttn_fast.artefact import FORMAT_1, Artefact, digest
 from ttn_fast.cli import shared
-from ttn_fast.cli.failures import ExplainsErrors
-from ttn_fast.corpus.sources.fingerprints import fingerprint_folder
+from ttn_fast.cli.shared import ExplainsErrors
+from ttn_fast.config.recipes import PAPER
 from ttn_fast.errors import InputError
 from ttn_fast.evaluate.datasets.voc import Voc
-from ttn_fast.files import atomic, existing, write_json
-from ttn_fast.progress import say
-from ttn_fast.recipes import PAPER
+from ttn_fast.sources.base import fingerprint_folder
+from ttn_fast.storage.artefact import FORMAT_1, Artefact, digest
+from ttn_fast.utils.files import atomic, existing, write_json
+from ttn_fast.utils.log import logger
 
 TOPICS = PAPER.topics.count
 
@@ -40,7 +40,7 @@ class Study:
         """Trained, resumed, or found up to date."""
         folder, own = self.out / f"{method}-{count}", {"topics.method": method, "topics.count": count}
         options = {"recipe": self.recipe, "settings": self.settings | own, "seed": self.seed}
-        say(f"== {folder.name}")
+        logger.info(f"== {folder.name}")
         ttn_fast.fit_topics(self.corpus, folder / "targets", **options)
         ttn_fast.train_model(folder / "targets", folder / "model", device=self.device, **options)
         return folder / "model"

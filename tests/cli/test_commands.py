@@ -72,7 +72,7 @@ def test_the_demo_says_that_it_is_synthetic_and_finds_its_subjects(ttn, tmp_path
 
 def test_doctor_reports_a_broken_part_and_checks_the_rest(ttn, monkeypatch):
     assert ttn("doctor", "--json").json["ok"]
-    monkeypatch.setitem(sys.modules, "ttn_fast.topics.fit", None)
+    monkeypatch.setitem(sys.modules, "ttn_fast.text.fit", None)
     finished = ttn("doctor")
     assert (finished.status, finished.out.count("FAILED"), finished.out.count(" ok ")) == (1, 1, 4)
 

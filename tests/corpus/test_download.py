@@ -16,9 +16,9 @@ from dumps import dump, page
 from tiny import TINY_FLAGS, picture
 
 from ttn_fast import InputError
-from ttn_fast.corpus.download import fetch, host
-from ttn_fast.corpus.download.layout import addresses, hashed
-from ttn_fast.corpus.download.settings import DownloadSettings
+from ttn_fast.config.settings import DownloadSettings
+from ttn_fast.sources.download import fetch, host
+from ttn_fast.sources.download.fetch import addresses, hashed
 
 CONTACT = "me@example.org"
 

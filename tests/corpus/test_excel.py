@@ -3,7 +3,7 @@ import pytest
 from tiny import items, picture
 
 from ttn_fast import InputError
-from ttn_fast.corpus.sources import excel
+from ttn_fast.sources import excel
 
 
 def workbook(path, **sheets):

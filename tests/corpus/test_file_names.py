@@ -5,7 +5,7 @@ import pytest
 from tiny import items, picture
 
 import ttn_fast
-from ttn_fast.embed.units import Inputs
+from ttn_fast.index.inputs import Inputs
 
 SOURCES = {
     "table.csv": "image,caption\nNAME,A room\n",

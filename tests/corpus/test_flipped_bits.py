@@ -8,10 +8,11 @@ import pytest
 import xxhash
 from format1.readings import unpacked
 
-from ttn_fast import InputError, artefact
-from ttn_fast.artefact import Artefact
+from ttn_fast import InputError
 from ttn_fast.corpus import store
 from ttn_fast.corpus.store import Corpus
+from ttn_fast.storage import artefact
+from ttn_fast.storage.artefact import Artefact
 
 READS = {
     "jpeg": lambda corpus, images: list(map(corpus.jpeg, images)),

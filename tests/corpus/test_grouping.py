@@ -12,8 +12,8 @@ from scipy.sparse.csgraph import connected_components
 from tiny import items, picture, write_jsonl
 
 import ttn_fast
-from ttn_fast.artefact import Artefact, read_sealed, write_sealed
 from ttn_fast.corpus.store import Corpus
+from ttn_fast.storage.artefact import Artefact, read_sealed, write_sealed
 
 PLANET = {"title": "Mercury", "text": "A planet", "image": "planet.jpg", "url": "https://example.org/planet"}
 METAL = {"title": "Mercury", "text": "A metal", "image": "metal.jpg", "url": "https://example.org/metal"}

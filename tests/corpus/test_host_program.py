@@ -15,10 +15,9 @@ from PIL import Image, PngImagePlugin
 from tiny import TINY, items, picture, vast_png
 
 import ttn_fast
-from ttn_fast import devices
-from ttn_fast.corpus import pictures
-from ttn_fast.corpus.sources import excel
+from ttn_fast.sources import excel, pictures
 from ttn_fast.train import setup
+from ttn_fast.utils import devices
 
 SCRIPT = """
 import csv, sys, warnings

@@ -4,7 +4,7 @@ import os
 import pytest
 from tiny import items, picture
 
-from ttn_fast.corpus.sources.base import Article, Dropped, Missing
+from ttn_fast.sources.base import Article, Dropped, Missing
 
 
 @pytest.fixture

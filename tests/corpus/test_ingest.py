@@ -5,11 +5,11 @@ import pytest
 from tiny import contents, picture, read_jsonl, write_jsonl
 
 import ttn_fast
-from ttn_fast.artefact import Artefact
 from ttn_fast.corpus import packing, store
-from ttn_fast.corpus.pictures import pack_picture
-from ttn_fast.corpus.sources import jsonl
 from ttn_fast.corpus.store import Corpus
+from ttn_fast.sources import jsonl
+from ttn_fast.sources.pictures import pack_picture
+from ttn_fast.storage.artefact import Artefact
 
 LONG = "word " * 50
 

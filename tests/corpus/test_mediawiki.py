@@ -10,8 +10,8 @@ from dumps import dump, page
 from tiny import items, picture
 
 from ttn_fast import InputError
-from ttn_fast.corpus.sources.base import MAX_TEXT, Missing
-from ttn_fast.corpus.sources.mediawiki_xml import read_articles
+from ttn_fast.sources.base import MAX_TEXT, Missing
+from ttn_fast.sources.mediawiki_xml import read_articles
 
 SAMPLES = Path(find_spec("gensim").origin).parent / "test/test_data"
 ENGLISH = "enwiki-latest-pages-articles1.xml-p000000010p000030302-shortened.bz2"

@@ -9,8 +9,8 @@ from tiny import items, lay_out, picture, read_jsonl, write_jsonl
 
 import ttn_fast
 from ttn_fast import InputError
-from ttn_fast.corpus.sources.base import Article, Dropped
-from ttn_fast.corpus.sources.file_names import inside
+from ttn_fast.sources.base import Article, Dropped
+from ttn_fast.sources.file_names import inside
 
 
 def outline(path, **options):

@@ -5,7 +5,7 @@ import pytest
 from PIL import Image, ImageCms, JpegImagePlugin, PngImagePlugin
 from tiny import vast_png
 
-from ttn_fast.corpus.pictures import Unusable, open_picture, pack_picture
+from ttn_fast.sources.pictures import Unusable, open_picture, pack_picture
 
 RED, BLUE, WHITE = (200, 30, 30), (30, 30, 200), (255, 255, 255)
 

@@ -13,11 +13,10 @@ from tiny import contents, picture, write_jsonl
 
 import ttn_fast
 from ttn_fast.corpus import packing, store, workers
-from ttn_fast.corpus.parts import Entry, Part
-from ttn_fast.corpus.shares import Share, own_share
-from ttn_fast.corpus.sources import base
-from ttn_fast.corpus.workshop import Workshop
-from ttn_fast.output import Output, open_output
+from ttn_fast.corpus.chunks import Entry, Part
+from ttn_fast.sources import base
+from ttn_fast.storage.job import Share, Workshop, own_share
+from ttn_fast.storage.output import Output, open_output
 
 # As users write one, with no `__main__` guard. It kills itself at the `nth` rename of a file that matches `pattern`.
 SCRIPT = """

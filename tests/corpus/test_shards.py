@@ -12,10 +12,10 @@ from tiny import items, picture, read_jsonl
 
 import ttn_fast
 from ttn_fast import InputError
-from ttn_fast.artefact import Artefact
-from ttn_fast.corpus.pictures import pack_picture
-from ttn_fast.corpus.sources import wit
 from ttn_fast.corpus.store import Corpus
+from ttn_fast.sources import wit
+from ttn_fast.sources.pictures import pack_picture
+from ttn_fast.storage.artefact import Artefact
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tiny import items, picture, write_jsonl
 
 from ttn_fast import InputError
-from ttn_fast.corpus.sources.base import Article, Dropped, Missing
+from ttn_fast.sources.base import Article, Dropped, Missing
 
 
 def read(path, **options):

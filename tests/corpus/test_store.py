@@ -8,10 +8,10 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ttn_fast import tables
 from ttn_fast.corpus import store
-from ttn_fast.embed import index
-from ttn_fast.output import Plan, open_output
+from ttn_fast.index import format
+from ttn_fast.storage import tables
+from ttn_fast.storage.output import Plan, open_output
 
 NAMED_JPEGS = st.lists(st.tuples(st.text(), st.binary(min_size=1, max_size=40)), max_size=4)
 
@@ -60,11 +60,11 @@ def test_an_index(batches, width, dtype, shard_bytes, data):
     vectors = np.arange(count * width, dtype=dtype).reshape(count, width)
     start = data.draw(st.integers(0, count - 1))
     rows = range(start, data.draw(st.integers(start + 1, count)))
-    with TemporaryDirectory() as name, mock.patch.object(index, "SHARD_BYTES", shard_bytes):
-        with index.CollectionWriter(folder := Path(name), "images", ["fc6", "prob"]) as writer:
+    with TemporaryDirectory() as name, mock.patch.object(format, "SHARD_BYTES", shard_bytes):
+        with format.CollectionWriter(folder := Path(name), "images", ["fc6", "prob"]) as writer:
             for batch in np.split(np.arange(count), np.cumsum(batches)[:-1]):
                 writer.add([{"place": row} for row in batch], {"prob": vectors[batch], "fc6": -vectors[batch]})
-        stored = index.Vectors(folder.iterdir(), "images", "prob")
+        stored = format.Vectors(folder.iterdir(), "images", "prob")
         assert np.array_equal([stored[row] for row in range(len(stored))], vectors)
         assert np.array_equal(stored.read(rows), vectors[start : rows.stop])
         assert np.array_equal(np.concatenate(list(map(np.load, sorted(folder.glob("images-fc6-*"))))), -vectors)

@@ -7,9 +7,9 @@ from libzim.writer import Creator, Hint, Item, StringProvider
 from tiny import TINY_FLAGS, items, picture, read_jsonl
 
 from ttn_fast import InputError
-from ttn_fast.artefact import Artefact
-from ttn_fast.corpus.sources import zim
 from ttn_fast.corpus.store import Corpus
+from ttn_fast.sources import zim
+from ttn_fast.storage.artefact import Artefact
 
 WORDS = " ".join(["word"] * 50)
 

@@ -11,7 +11,7 @@ from filelock import FileLock
 from safetensors.torch import load_file
 
 import ttn_fast
-from ttn_fast.evaluate.tuning import tasks
+from ttn_fast.evaluate import finetune
 from ttn_fast.kernels.crop_flip_normalise import unpack
 from ttn_fast.train.learner import Learner
 
@@ -51,7 +51,7 @@ def weights(result, name):
 
 def test_a_difficult_class_adds_nothing_to_the_loss():
     logits = torch.tensor([[0.0, 5.0, math.log(3)], [0.0, -5.0, 0.0]], requires_grad=True)
-    loss = tasks.voc_loss(lambda _: logits, None, torch.tensor([[1, 0, -1], [0, 0, 1]], dtype=torch.int8))
+    loss = finetune.voc_loss(lambda _: logits, None, torch.tensor([[1, 0, -1], [0, 0, 1]], dtype=torch.int8))
     loss.backward()
     assert loss.item() == pytest.approx(math.log(2 * 4 * 2) / 2)
     assert logits.grad.ne(0).tolist() == [[True, False, True], [False, False, True]]
@@ -75,8 +75,8 @@ def test_it_starts_from_the_model_and_untrained_does_not(tune, voc, work):
 
 
 def test_stl10_is_learned_upright_with_each_fold_alone(tune, stl, monkeypatch):
-    seen, loss = [], tasks.class_loss
-    monkeypatch.setattr(tasks, "class_loss", lambda network, *batch: seen.append(batch) or loss(network, *batch))
+    seen, loss = [], finetune.class_loss
+    monkeypatch.setattr(finetune, "class_loss", lambda network, *batch: seen.append(batch) or loss(network, *batch))
     result = tune("stl10-finetune", stl.parent, "--json", steps=120).json
     assert result["accuracy"] == {"all": 100, "folds": 40}  # the folds hold 3 and 5 of the 10 classes
     assert result["folds"] == [30, 50]

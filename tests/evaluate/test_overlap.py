@@ -9,12 +9,12 @@ from format1.readings import unpacked
 from tiny import TINY, read_jsonl, write_jsonl
 
 import ttn_fast
-from ttn_fast.artefact import Artefact
-from ttn_fast.feed.samples import split
-from ttn_fast.model.trained_on import save_trained_on
-from ttn_fast.output import Plan, open_output
-from ttn_fast.synthetic import draw_corpus
-from ttn_fast.topics.targets import Targets
+from ttn_fast.apps.demo import draw_corpus
+from ttn_fast.data.sampler import split
+from ttn_fast.models.trained_on import save_trained_on
+from ttn_fast.storage.artefact import Artefact
+from ttn_fast.storage.output import Plan, open_output
+from ttn_fast.text.targets import Targets
 
 HELD_OUT, TRAINED = 6, 54
 

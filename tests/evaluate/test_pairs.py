@@ -5,9 +5,9 @@ from scipy.special import rel_entr
 from tiny import read_jsonl, write_jsonl
 
 import ttn_fast
-from ttn_fast.evaluate import ranks
-from ttn_fast.evaluate.ranks import pair_ranks, scores
-from ttn_fast.synthetic import draw_corpus
+from ttn_fast.apps.demo import draw_corpus
+from ttn_fast.evaluate import metrics
+from ttn_fast.evaluate.metrics import pair_ranks, scores
 
 
 @given(st.lists(st.integers(1, 3), min_size=1, max_size=12), st.integers(0, 99))
@@ -23,7 +23,7 @@ def test_ranks_against_a_plain_sort(images_per_article, seed):
 
 
 def test_a_tie_counts_against_so_a_constant_model_scores_nothing(monkeypatch):
-    monkeypatch.setattr(ranks, "_DISTANCES_AT_ONCE", 100)
+    monkeypatch.setattr(metrics, "_DISTANCES_AT_ONCE", 100)
     same = np.tile(np.random.default_rng(0).dirichlet(np.ones(40)), (37, 1))
     assert [set(found) for found in pair_ranks(same, same, np.arange(37))] == [{37}, {37}]
 

@@ -118,7 +118,7 @@ def test_wikipedia_directions_by_hand(work, tmp_path, monkeypatch):
     layouts.write_lines(listing, listing.read_text().splitlines()[:2])
     texts = ttn_fast.load(work / "model").embed_texts(["boat sail harbour wave", "tree pine timber moss"])
     images = np.array([[0.9, 0.1], [0.7, 0.3]]) @ texts
-    monkeypatch.setattr("ttn_fast.evaluate.wikipedia.extract", lambda *_: {"prob": images})
+    monkeypatch.setattr("ttn_fast.evaluate.retrieval.extract", lambda *_: {"prob": images})
     assert ttn_fast.evaluate_wikipedia(work / "model", root)["map"] == {"image_query": 75, "text_query": 100}
 
 

@@ -21,10 +21,10 @@ from PIL import Image
 from tiny import read_jsonl
 
 import ttn_fast
-from ttn_fast import recipes
+from ttn_fast.apps.demo import draw_corpus
+from ttn_fast.config import recipes
 from ttn_fast.corpus import store
-from ttn_fast.embed import index
-from ttn_fast.synthetic import draw_corpus
+from ttn_fast.index import format
 from ttn_fast.train.learner import Learner
 
 TINY = {"model.channels": [4, 4, 4, 4, 8], "model.hidden": 8, "model.image_size": 72, "model.crop_size": 67}
@@ -69,7 +69,7 @@ def train_and_stop(targets, out):
 
 
 @mock.patch.object(store, "SHARD_BYTES", 20_000)
-@mock.patch.object(index, "SHARD_BYTES", 300)
+@mock.patch.object(format, "SHARD_BYTES", 300)
 def write_artefacts():
     ttn_fast.ingest("articles.parquet", "corpus", settings={"ingest.quality": 50})
     backbones.saved("dinov2", Path("backbone"))

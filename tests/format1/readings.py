@@ -13,8 +13,8 @@ from safetensors.numpy import load_file
 from tiny import read_jsonl
 
 import ttn_fast
-from ttn_fast.artefact import Artefact
 from ttn_fast.corpus.store import Corpus
+from ttn_fast.storage.artefact import Artefact
 
 ARCHIVE, EXPECTED = Path(__file__).with_name("artefacts.zip"), Path(__file__).with_name("expected.json")
 METHODS = ["lda", "word2vec", "doc2vec", "fasttext", "glove"]

@@ -6,7 +6,7 @@ import pytest
 from format1.readings import EXPECTED, METHODS, READINGS, model, unpacked
 
 import ttn_fast
-from ttn_fast import artefact
+from ttn_fast.storage import artefact
 
 TOLERANCE = {"fp32": 0.002, "bf16": 0.05}  # as a share of the largest number beside it
 

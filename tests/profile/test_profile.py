@@ -10,19 +10,19 @@ from PIL import Image
 from tiny import TINY, TINY_FLAGS
 
 import ttn_fast
-from ttn_fast.feed import loaders
-from ttn_fast.feed.decoders import cpu
+from ttn_fast.apps.profile import layers, sweep, trials
+from ttn_fast.config.recipes import PAPER
+from ttn_fast.data import loaders
+from ttn_fast.data.decoders import cpu
 from ttn_fast.kernels import convolve
-from ttn_fast.profile import layers, survey, trials
-from ttn_fast.recipes import PAPER
-from ttn_fast.topics.targets import Targets
+from ttn_fast.text.targets import Targets
 from ttn_fast.train.learner import Learner
 from ttn_fast.train.setup import Training
 
 
 @pytest.fixture
 def profile(work, tmp_path, monkeypatch):
-    monkeypatch.setattr(survey, "_LOADERS", ("cpu", "nvjpeg", "resident"))
+    monkeypatch.setattr(sweep, "_LOADERS", ("cpu", "nvjpeg", "resident"))
     monkeypatch.setattr(layers, "matrix_product_flops", lambda *_: 1e11)
 
     def run(settings):

@@ -9,12 +9,12 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import ttn_fast
-from ttn_fast.embed.model import new_encoder
-from ttn_fast.report import curves, neighbours, topics, units
-from ttn_fast.report.run import Run
-from ttn_fast.report.sample import draw_sample
-from ttn_fast.retrieve.open_index import OpenIndex
-from ttn_fast.retrieve.searcher import Searcher
+from ttn_fast.apps.report import logs, neighbours, topics, units
+from ttn_fast.apps.report.run import Run
+from ttn_fast.apps.report.sample import draw_sample
+from ttn_fast.index.format import OpenIndex
+from ttn_fast.index.model import new_encoder
+from ttn_fast.index.searcher import Searcher
 
 
 @pytest.fixture(scope="module")
@@ -96,7 +96,7 @@ def test_a_filter_is_drawn_like_the_picture_that_excites_it(run, work):
 
 @given(st.floats(0, 1e7, width=32), st.one_of(st.just(0), st.floats(1e-9, 1e7)))
 def test_ticks_span_the_values(low, span):
-    ticks = curves.ticks(low, low + span)
+    ticks = logs.ticks(low, low + span)
     assert 2 <= len(set(ticks)) == len(ticks) <= 7
     assert ticks[0] <= low * (1 + 1e-9) + 1e-12
     assert ticks[-1] >= (low + span) * (1 - 1e-6)
@@ -106,6 +106,6 @@ def test_a_long_log_is_thinned_to_its_means(work, tmp_path):
     model = shutil.copytree(work / "model", tmp_path / "model")
     records = ({"step": step, "loss": step % 2, "images_per_second": step} for step in range(1, 40_001))
     (model / "metrics.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
-    loss, speed = curves.curves(Run(model))
+    loss, speed = logs.curves(Run(model))
     assert loss.lines["training"] == [[step + 50.5, 0.5] for step in range(0, 40_000, 100)]
     assert speed.x_ticks == speed.y_ticks == [0, 10_000, 20_000, 30_000, 40_000]

@@ -7,8 +7,8 @@ from selectolax.lexbor import LexborHTMLParser
 from tiny import TINY, contents, picture, read_jsonl, write_jsonl
 
 import ttn_fast
+from ttn_fast.apps.report import units
 from ttn_fast.corpus.store import Corpus
-from ttn_fast.report import units
 
 FIGURES = ["topics", "by-text", "by-layer", "units", "filters"]
 

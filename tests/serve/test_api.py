@@ -16,8 +16,8 @@ from PIL import Image
 from tiny import vast_png
 
 import ttn_fast
-from ttn_fast.serve.app import LIMITS
-from ttn_fast.serve.server import listen
+from ttn_fast.apps.serve import listen
+from ttn_fast.apps.serve.app import LIMITS
 
 
 def ranking(answer):

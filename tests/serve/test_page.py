@@ -3,7 +3,7 @@ from browsing import MARKUP, chromium, overflows, serving, tab
 from playwright.sync_api import expect
 
 import ttn_fast
-from ttn_fast.serve.app import LIMITS
+from ttn_fast.apps.serve.app import LIMITS
 
 expect.set_options(timeout=60_000)
 

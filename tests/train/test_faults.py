@@ -18,8 +18,8 @@ from safetensors.torch import load_file
 from tiny import read_jsonl
 
 import ttn_fast
-from ttn_fast import progress
 from ttn_fast.train import checkpoints
+from ttn_fast.utils import log
 
 
 def saved_steps(model):
@@ -162,7 +162,7 @@ def test_a_second_run_on_the_same_output_is_refused(train, before_step, work, tm
 
 
 def test_every_log_line_has_the_speed_the_wait_and_the_time_left(train, monkeypatch, capsys):
-    monkeypatch.setattr(progress, "_SECONDS_BETWEEN_LINES", 0)
+    monkeypatch.setattr(log, "_SECONDS_BETWEEN_LINES", 0)
     train(log_every=4)
     lines = [line for line in capsys.readouterr().err.splitlines() if line.startswith("train: ")]
     assert len(lines) == 9

@@ -14,16 +14,15 @@ from tiny import TINY
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from ttn_fast import selftest
-from ttn_fast.kernels import cuda
+from ttn_fast.config.recipes import PAPER, SMALL
+from ttn_fast.kernels import cuda, selftest
 from ttn_fast.kernels.crop_flip_normalise import pack
-from ttn_fast.model.start import new_network
-from ttn_fast.recipes import PAPER, SMALL
-from ttn_fast.selftest import Result
-from ttn_fast.train import graph, learner, selftests
+from ttn_fast.kernels.selftest import Result
+from ttn_fast.models.start import new_network
+from ttn_fast.train import cuda_graph, learner, selftests
+from ttn_fast.train.distributed import ALONE
 from ttn_fast.train.learner import Learner
 from ttn_fast.train.optimisers import CaffeSgd
-from ttn_fast.train.team import ALONE
 from ttn_fast.train.waits import Waits
 
 SIZES = TINY | {"model.channels": [8, 8, 8, 8, 8], "model.hidden": 16, "train.batch_size": 3}
@@ -71,8 +70,8 @@ def stand_in(host_gpu, monkeypatch):
             tensor.copy_(value)
 
     fake = Mock(CUDAGraph=Tape, graph=capture, device=nullcontext, stream=nullcontext)
-    monkeypatch.setattr(graph, "torch", Mock(cuda=fake, zeros_like=torch.zeros_like))
-    monkeypatch.setattr(graph, "WARM_UP", 1)
+    monkeypatch.setattr(cuda_graph, "torch", Mock(cuda=fake, zeros_like=torch.zeros_like))
+    monkeypatch.setattr(cuda_graph, "WARM_UP", 1)
     monkeypatch.setattr(Learner, "use_graph", lambda self: learners.append(self) or real(self))
     monkeypatch.setattr(torch.cuda, "Stream", lambda device: streams.side)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda: streams.main)

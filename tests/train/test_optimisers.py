@@ -6,8 +6,8 @@ import torch
 from tiny import TINY
 
 import ttn_fast
-from ttn_fast.model.start import new_network
-from ttn_fast.recipes import PAPER, SMALL
+from ttn_fast.config.recipes import PAPER, SMALL
+from ttn_fast.models.start import new_network
 from ttn_fast.train import optimisers
 from ttn_fast.train.learner import Learner
 from ttn_fast.train.optimisers import ApexSgd, CaffeSgd, Muon

@@ -12,14 +12,14 @@ from safetensors.torch import load_file
 from tiny import read_jsonl, write_jsonl
 
 import ttn_fast
-from ttn_fast.feed.samples import SampleStream
-from ttn_fast.model.settings import ModelSettings
-from ttn_fast.model.start import new_network
-from ttn_fast.recipes import LARGE_BATCH, PAPER
-from ttn_fast.topics.targets import Targets
+from ttn_fast.config.recipes import LARGE_BATCH, PAPER
+from ttn_fast.config.settings import ModelSettings
+from ttn_fast.data.sampler import SampleStream
+from ttn_fast.models.start import new_network
+from ttn_fast.text.targets import Targets
+from ttn_fast.train.distributed import Team
 from ttn_fast.train.learner import Learner
 from ttn_fast.train.task import TopicTask
-from ttn_fast.train.team import Team
 
 ENDLESS = EVERY_STEP | {"train.steps": 10**6, "train.checkpoint_every": 10**6}
 UNEVEN = EVERY_STEP | {"train.batch_size": 6, "train.precision": "fp32", "train.mixup": True, "feed.held_out": 0.1}

@@ -12,7 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tiny import TINY, TINY_FLAGS, contents, lay_out, read_jsonl
 
 import ttn_fast
-from ttn_fast import recipes
+from ttn_fast.config import recipes
 from ttn_fast.train import takeover
 
 SPEED = "images_per_second", "data_wait", "seconds_left"

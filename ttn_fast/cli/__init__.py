@@ -1,4 +1,4 @@
-"""The `ttn` command. Each file parses one command, calls its library function and prints. Nothing heavy loads here."""
+"""The `ttn` command. Each command parses, calls its library function and prints. Nothing heavy loads here."""
 
 import atexit
 import gc
@@ -6,24 +6,9 @@ from collections.abc import Sequence
 
 import click
 
-from ttn_fast.cli import (
-    annotate,
-    demo,
-    doctor,
-    embed,
-    evaluate,
-    export,
-    importing,
-    ingest,
-    profile,
-    report,
-    run,
-    search,
-    serve,
-    topics,
-    train,
-)
-from ttn_fast.cli.failures import ExplainsErrors
+from ttn_fast.cli import models, reports, search, stages
+from ttn_fast.cli.evaluate import command as evaluate
+from ttn_fast.cli.shared import ExplainsErrors
 
 
 class _Commands(ExplainsErrors, click.Group):
@@ -35,24 +20,9 @@ class _Commands(ExplainsErrors, click.Group):
 @click.group(
     cls=_Commands,
     commands=[
-        module.command
-        for module in (
-            demo,
-            run,
-            ingest,
-            topics,
-            train,
-            embed,
-            search,
-            serve,
-            annotate,
-            evaluate,
-            report,
-            profile,
-            export,
-            importing,
-            doctor,
-        )
+        *(stages.demo, stages.run, stages.ingest, stages.topics, stages.train, stages.embed),
+        *(search.search, search.serve, search.annotate, evaluate),
+        *(reports.report, reports.profile, models.export, models.import_, reports.doctor),
     ],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True, "max_content_width": 110},
 )

@@ -1,3 +1,5 @@
+"""The commands that query an index or a model."""
+
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,16 +20,16 @@ from ttn_fast.cli import shared
 )
 @shared.device
 @shared.usual
-def command(as_json: bool, **arguments: Any) -> None:
+def search(as_json: bool, **arguments: Any) -> None:
     """Find images or articles by a text or by an image.
 
     Each line has a distance and a name, the nearest first.
     """
     result = ttn_fast.search(**arguments)
-    shared.show(result, as_json, lines(result["results"]))
+    shared.show(result, as_json, search_lines(result["results"]))
 
 
-def lines(results: list[dict[str, Any]]) -> Iterator[str]:
+def search_lines(results: list[dict[str, Any]]) -> Iterator[str]:
     for hit in results:
         about = f"at {_clock(hit['time'])}" if "time" in hit else hit.get("title", hit.get("url", ""))
         yield f"{hit['distance']:7.4f}  {hit['name']}  {about if about != hit['name'] else ''}".rstrip()
@@ -36,3 +38,38 @@ def lines(results: list[dict[str, Any]]) -> Iterator[str]:
 def _clock(time: float) -> str:
     minutes, hundredths = divmod(round(time * 100), 6000)
     return f"{minutes // 60}:{minutes % 60:02}:{hundredths / 100:05.2f}".removesuffix(".00")
+
+
+@click.command("serve")
+@click.argument("index")
+@click.option("--port", default=8000, help="0 takes any free one.")
+@click.option("--host", default="127.0.0.1", help="The address to listen on. 0.0.0.0 lets other machines in.")
+@click.option("--allow-host", "allow_hosts", metavar="NAME", multiple=True, help="A name to answer to. Repeatable.")
+@shared.device
+@shared.usual
+def serve(as_json: bool, **arguments: Any) -> None:
+    """Search an INDEX from a web page, or through a JSON API."""
+
+    def announce(started: dict[str, Any]) -> None:
+        shared.show(started, as_json, [f"Search {started['images']:,} images at {started['url']} (Ctrl-C stops)."])
+
+    ttn_fast.serve_index(**arguments, on_ready=announce)
+
+
+@click.command("annotate")
+@click.argument("model")
+@click.argument("images", metavar="IMAGE...", nargs=-1, required=True)
+@shared.device
+@shared.usual
+def annotate(as_json: bool, **arguments: Any) -> None:
+    """Show an image's topics and likeliest words."""
+    result = ttn_fast.annotate(**arguments)
+    shared.show(result, as_json, annotate_lines(result))
+
+
+def annotate_lines(result: dict[str, Any]) -> Iterator[str]:
+    style = "4.0%" if result["measure"] == "kl" else "+.2f"  # only LDA's weights are shares
+    for image in result["images"]:
+        yield f"{image['name']}: {' '.join(image['words'])}"
+        for topic in image["topics"]:
+            yield f"  {topic['weight']:{style}}  topic {topic['topic']:>2}  {' '.join(topic['words'])}"

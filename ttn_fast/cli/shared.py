@@ -1,13 +1,15 @@
-"""Options that several commands take, and printing."""
+"""What the commands share: options, printing, and how one ends when it cannot finish."""
 
 import json
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import click
 
 from ttn_fast.config import parse_assignment
-from ttn_fast.progress import printable
+from ttn_fast.errors import InputError, TrainingError
+from ttn_fast.utils.log import logger, printable
 
 Decorator = Callable[[Any], Any]
 
@@ -22,7 +24,7 @@ def together(*options: Decorator) -> Decorator:
 
 
 def _limit_threads(_context: click.Context, _option: click.Parameter, count: int | None) -> None:
-    from ttn_fast.threads import set_threads
+    from ttn_fast.utils.parallel import set_threads
 
     set_threads(count)
 
@@ -73,3 +75,22 @@ def show(result: dict[str, Any], as_json: bool, lines: Iterable[str]) -> None:
     if backbone := result.get("pretrained"):
         lines = [*lines, f"The model uses the pretrained backbone {backbone}."]
     click.echo(json.dumps(result) if as_json else printable("\n".join(lines)))
+
+
+class ExplainsErrors(click.Command):
+    """A failure that has a cause to name ends in its message and an exit status, with no traceback."""
+
+    def main(self, *arguments: Any, **options: Any) -> Any:
+        try:
+            return super().main(*arguments, **options)
+        except (InputError, TrainingError, OSError) as error:
+            logger.error(f"Error: {error}")
+            is_the_users = isinstance(error, InputError | PermissionError | FileNotFoundError | NotADirectoryError)
+            sys.exit(2 if is_the_users else 1)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except KeyboardInterrupt:
+            logger.info("\nStopped. What was finished is kept, and the same command goes on from there.")
+            ctx.exit(1)

@@ -5,11 +5,11 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import TextIO
 
-from ttn_fast.corpus.pictures import UNREAD_SUFFIXES
-from ttn_fast.corpus.settings import IngestSettings
-from ttn_fast.corpus.sources.base import Dropped, Source
-from ttn_fast.corpus.sources.columns import DOWNLOAD_FIRST
+from ttn_fast.config.settings import IngestSettings
 from ttn_fast.errors import InputError
+from ttn_fast.sources.base import Dropped, Source
+from ttn_fast.sources.columns import DOWNLOAD_FIRST
+from ttn_fast.sources.pictures import UNREAD_SUFFIXES
 
 _USUAL_SHARE, _ALWAYS_ALLOWED = 0.1, 10  # what `auto` means
 _LOST = {"missing_image", "unreadable_image", "image_is_a_url", "outside_source", "image_too_large"}

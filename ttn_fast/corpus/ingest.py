@@ -7,21 +7,20 @@ from pathlib import Path
 from tempfile import mkdtemp
 from typing import Any, TypeVar
 
-from ttn_fast.artefact import digest
-from ttn_fast.corpus.assembly import NothingUsable, assemble
+from ttn_fast.config.settings import IngestSettings
+from ttn_fast.corpus.chunks import DamagedParts, Part, done_parts
+from ttn_fast.corpus.merge import NothingUsable, assemble
 from ttn_fast.corpus.packing import pack_share
-from ttn_fast.corpus.parts import DamagedParts, Part, done_parts
-from ttn_fast.corpus.settings import IngestSettings
-from ttn_fast.corpus.shares import EVERYTHING, Share
-from ttn_fast.corpus.sources import open_source
-from ttn_fast.corpus.sources.base import ReadOptions, Source
-from ttn_fast.corpus.sources.zim import as_archives
 from ttn_fast.corpus.store import DROP_LOG
-from ttn_fast.corpus.workshop import Workshop
 from ttn_fast.errors import InputError
-from ttn_fast.files import PathLike, existing
-from ttn_fast.output import Plan, open_output
-from ttn_fast.progress import say
+from ttn_fast.sources import open_source
+from ttn_fast.sources.base import ReadOptions, Source
+from ttn_fast.sources.zim import as_archives
+from ttn_fast.storage.artefact import digest
+from ttn_fast.storage.job import EVERYTHING, Share, Workshop
+from ttn_fast.storage.output import Plan, open_output
+from ttn_fast.utils.files import PathLike, existing
+from ttn_fast.utils.log import logger
 
 T = TypeVar("T")
 
@@ -41,7 +40,10 @@ def ingest(
     for path, count in Counter(existing(path).resolve() for path in paths).items():
         if count > 1:
             raise InputError(f"{path} is given twice, which would double its articles. Name it once.")
-    with open_output(out, "corpus", overwrite, paths, shared=share.of > 1) as output, Workshop(output, share) as shop:
+    with (
+        open_output(out, "corpus", overwrite, paths, shared=share.of > 1) as output,
+        Workshop(output, share, "ingest", done_parts) as shop,
+    ):
 
         def scratch() -> Path:
             return Path(mkdtemp(dir=shop.scratch))
@@ -61,7 +63,9 @@ def ingest(
 
         def pack_again(damaged: set[Part]) -> None:
             """Whichever share's they were. Other parts may have lost their JPEGs to a shard, so none is relied on."""
-            say(f"The unfinished work in {folder} is damaged, so {len(damaged):,} of its parts are computed again.")
+            logger.warning(
+                f"The unfinished work in {folder} is damaged, so {len(damaged):,} of its parts are computed again."
+            )
             reopened = [open_source(path, options, scratch()) for path in paths]  # their pieces can be listed only once
             if _plan(reopened, settings, options) != plan:
                 raise InputError("The source has changed while it was ingested. Ingest it again, with --overwrite.")

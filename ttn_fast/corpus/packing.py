@@ -7,18 +7,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ttn_fast.artefact import digest
+from ttn_fast.config.settings import IngestSettings
+from ttn_fast.corpus.chunks import Entry, Part
 from ttn_fast.corpus.drops import Damage
-from ttn_fast.corpus.parts import Entry, Part
-from ttn_fast.corpus.pictures import Unusable, pack_picture
-from ttn_fast.corpus.settings import IngestSettings
-from ttn_fast.corpus.shares import Share
-from ttn_fast.corpus.sources.base import MAX_TEXT, Article, Dropped, Item, Missing, Picture, Source, Stored
-from ttn_fast.corpus.store import ARTICLE_COLUMNS, content_key
+from ttn_fast.corpus.store import ARTICLE_COLUMNS
 from ttn_fast.corpus.workers import Workers
-from ttn_fast.files import scratch_database
-from ttn_fast.progress import Progress
-from ttn_fast.threads import thread_count
+from ttn_fast.sources.base import MAX_TEXT, Article, Dropped, Item, Missing, Picture, Source, Stored, content_key
+from ttn_fast.sources.pictures import Unusable, pack_picture
+from ttn_fast.storage.artefact import digest
+from ttn_fast.storage.job import Share
+from ttn_fast.utils.files import scratch_database
+from ttn_fast.utils.log import Progress
+from ttn_fast.utils.parallel import thread_count
 
 _PICTURES_A_JOB = 16
 _FAIR_SAMPLE = 2000  # records or images, before damage may stop a run early

@@ -1,7 +1,6 @@
 """The CORPUS on disk: JPEGs packed in shards behind an offset table, and Parquet tables for the rest."""
 
 import copy
-import hashlib
 import itertools
 import os
 import threading
@@ -16,11 +15,12 @@ from typing import NamedTuple, NoReturn, Self
 import numpy as np
 import xxhash
 
-from ttn_fast.artefact import MANIFEST, Artefact
 from ttn_fast.errors import InputError
-from ttn_fast.folders import MARKER
-from ttn_fast.tables import TableReader, TableWriter, read_rows
-from ttn_fast.threads import map_ahead
+from ttn_fast.sources.pictures import Unusable, as_stored, open_picture
+from ttn_fast.storage.artefact import MANIFEST, Artefact
+from ttn_fast.storage.tables import TableReader, TableWriter, read_rows
+from ttn_fast.utils.files import MARKER
+from ttn_fast.utils.parallel import map_ahead
 
 SHARD_BYTES = 2**30
 DROP_LOG = "dropped.jsonl"
@@ -42,10 +42,6 @@ class Place(NamedTuple):
 
 def shard_name(number: int) -> str:
     return f"images-{number:05}.bin"
-
-
-def content_key(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:32]
 
 
 def jpeg_key(jpeg: bytes) -> str:
@@ -227,3 +223,13 @@ class CorpusWriter:
             self.image_count += 1
         self._articles.add(article)
         self.article_count += 1
+
+
+def hash_at_quality(corpus: Corpus, image: int, original: str, quality: int) -> int | None:
+    """The image's `jpeg_hash` in a corpus of that quality. None if its `original` file is gone or has changed."""
+    try:
+        picture = open_picture(Path(original))
+    except Unusable:
+        return None
+    is_same = jpeg_hash(as_stored(picture, corpus.quality)) == corpus.hash_of(image)
+    return jpeg_hash(as_stored(picture, quality)) if is_same else None

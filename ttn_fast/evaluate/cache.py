@@ -7,10 +7,10 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from ttn_fast.corpus.checksums import append_checksum, is_whole
 from ttn_fast.errors import InputError
-from ttn_fast.files import PathLike, naming_full_disk, sync
-from ttn_fast.progress import say
+from ttn_fast.storage.checksums import append_checksum, is_whole
+from ttn_fast.utils.files import PathLike, naming_full_disk, sync
+from ttn_fast.utils.log import logger
 
 
 def cache_folder(cache: PathLike | None) -> Path:
@@ -27,7 +27,7 @@ def is_cached(file: Path) -> bool:
     if not file.exists():
         return False
     if not (is_usable := is_whole(file)):
-        say(f"{file} is damaged, so it is computed again.")
+        logger.warning(f"{file} is damaged, so it is computed again.")
     return is_usable
 
 

@@ -7,16 +7,16 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import torch
 
-from ttn_fast.artefact import FORMAT, Artefact, digest
-from ttn_fast.devices import choose_device, choose_precision, restoring_torch_settings, tune_process
-from ttn_fast.embed.encoder import BATCH_SIZE, Encoder
 from ttn_fast.evaluate.cache import cache_folder, is_cached, keep
-from ttn_fast.evaluate.datasets.layout import refuse_unreadable
+from ttn_fast.evaluate.datasets import refuse_unreadable
 from ttn_fast.evaluate.pictures import Pictures
-from ttn_fast.files import PathLike, naming_full_disk
-from ttn_fast.model.bundle import load_network
-from ttn_fast.model.start import untrained_like
-from ttn_fast.progress import Progress, say
+from ttn_fast.index.encoder import BATCH_SIZE, Encoder
+from ttn_fast.models.bundle import load_network
+from ttn_fast.models.start import untrained_like
+from ttn_fast.storage.artefact import FORMAT, Artefact, digest
+from ttn_fast.utils.devices import choose_device, choose_precision, restoring_torch_settings, tune_process
+from ttn_fast.utils.files import PathLike, naming_full_disk
+from ttn_fast.utils.log import Progress, logger
 
 
 def extract(
@@ -28,7 +28,7 @@ def extract(
     files = {layer: folder / f"features-{key}-{layer}.npy" for layer in layers}
     if missing := [layer for layer, file in files.items() if not is_cached(file)]:
         encoder = _encoder(model, untrained, on)
-        say(f"Embedding {len(pictures):,} pictures{' untrained' * untrained} {encoder.description}.")
+        logger.info(f"Embedding {len(pictures):,} pictures{' untrained' * untrained} {encoder.description}.")
         # A scratch folder of its own, as runs may share a cache.
         with (
             restoring_torch_settings(),

@@ -7,12 +7,12 @@ import numpy as np
 
 from ttn_fast.config import checked_seed
 from ttn_fast.evaluate import svm
+from ttn_fast.evaluate.datasets import some
 from ttn_fast.evaluate.datasets.folder import Folder
-from ttn_fast.evaluate.datasets.layout import some
 from ttn_fast.evaluate.pictures import Pictures
 from ttn_fast.evaluate.probe import Probe
 from ttn_fast.evaluate.result import Result
-from ttn_fast.files import PathLike
+from ttn_fast.utils.files import PathLike
 
 _FOLDS = 5
 

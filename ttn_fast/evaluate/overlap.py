@@ -2,17 +2,16 @@
 
 import numpy as np
 
-from ttn_fast.artefact import Artefact
-from ttn_fast.corpus.identity import hash_at_quality
-from ttn_fast.corpus.settings import IngestSettings
-from ttn_fast.corpus.store import Corpus
+from ttn_fast.config.settings import IngestSettings
+from ttn_fast.corpus.store import Corpus, hash_at_quality
+from ttn_fast.data.sampler import split
 from ttn_fast.errors import InputError
 from ttn_fast.evaluate.pictures import Pictures
-from ttn_fast.feed.samples import split
-from ttn_fast.files import PathLike
-from ttn_fast.model.trained_on import TrainedOn, load_trained_on
-from ttn_fast.threads import map_ahead
-from ttn_fast.topics.targets import Targets
+from ttn_fast.models.trained_on import TrainedOn, load_trained_on
+from ttn_fast.storage.artefact import Artefact
+from ttn_fast.text.targets import Targets
+from ttn_fast.utils.files import PathLike
+from ttn_fast.utils.parallel import map_ahead
 
 _UNKNOWN = 0  # in the place of a hash
 

@@ -1,24 +1,49 @@
-"""A set's pictures, from files or from arrays."""
+"""A data set's pictures, from files or from arrays."""
 
 import io
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Self
+from typing import Self, TypeVar
 
 import numpy as np
 from PIL import Image
 
-from ttn_fast.artefact import FORMAT, digest
-from ttn_fast.corpus.pictures import pack_picture
-from ttn_fast.corpus.settings import IngestSettings
-from ttn_fast.corpus.sources.fingerprints import fingerprint_files
+from ttn_fast.config.settings import IngestSettings
 from ttn_fast.corpus.store import jpeg_hash
-from ttn_fast.embed.inputs import Entry
 from ttn_fast.evaluate.cache import cache_folder, cached_array
-from ttn_fast.evaluate.tuning.reading import read_all
-from ttn_fast.files import PathLike
+from ttn_fast.evaluate.datasets import refuse_unreadable
+from ttn_fast.index.entries import Entry
+from ttn_fast.sources.base import fingerprint_files
+from ttn_fast.sources.pictures import Unusable, pack_picture
+from ttn_fast.storage.artefact import FORMAT, digest
+from ttn_fast.utils.files import PathLike
+from ttn_fast.utils.log import Progress
+from ttn_fast.utils.parallel import map_ahead
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+def read_all(label: str, read: Callable[[T], R], items: Sequence[T], names: Sequence[object]) -> Iterator[R]:
+    """`read` of each item, on every core. It goes on past an unreadable picture, so that one message names them all."""
+
+    def attempt(item: T) -> R | Unusable:
+        try:
+            return read(item)
+        except Unusable as why:
+            return why
+
+    unreadable = []
+    with Progress(label, len(items)) as progress:
+        for name, result in zip(names, map_ahead(attempt, items), strict=True):
+            if isinstance(result, Unusable):
+                unreadable.append(f"{name}: {result}")
+            else:
+                yield result
+            progress.advance()
+    refuse_unreadable(unreadable, len(items))
 
 
 @dataclass(frozen=True)

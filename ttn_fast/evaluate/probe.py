@@ -6,16 +6,16 @@ from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from ttn_fast.artefact import Artefact
+from ttn_fast.config.settings import LAYERS
 from ttn_fast.errors import InputError
-from ttn_fast.evaluate.datasets.layout import some
+from ttn_fast.evaluate.datasets import some
 from ttn_fast.evaluate.features import extract
 from ttn_fast.evaluate.overlap import Overlap
 from ttn_fast.evaluate.pictures import Pictures
 from ttn_fast.evaluate.svm import Rows
-from ttn_fast.files import PathLike, as_paths, existing, storable
-from ttn_fast.model.settings import LAYERS
-from ttn_fast.progress import say
+from ttn_fast.storage.artefact import Artefact
+from ttn_fast.utils.files import PathLike, as_paths, existing, storable
+from ttn_fast.utils.log import logger
 
 T = TypeVar("T")
 
@@ -67,7 +67,7 @@ class Probe:
             first, *others = self._sources
             parts, found = [features(first, untrained), *(features(other, False) for other in others)], {}
             for layer in self._layers:
-                say(f"Fitting SVMs on {'untrained ' * untrained}{layer}.")
+                logger.info(f"Fitting SVMs on {'untrained ' * untrained}{layer}.")
                 found[layer] = score(_side_by_side([part[layer] for part in parts]))
             return found
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from ttn_fast.artefact import FORMAT_1
+from ttn_fast.storage.artefact import FORMAT_1
 
 Scores = Mapping[str, float]  # a column, such as a layer → percent
 

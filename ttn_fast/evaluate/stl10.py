@@ -11,7 +11,7 @@ from ttn_fast.evaluate.datasets.stl10 import Stl10
 from ttn_fast.evaluate.pictures import Pictures
 from ttn_fast.evaluate.probe import Probe
 from ttn_fast.evaluate.result import Result
-from ttn_fast.files import PathLike
+from ttn_fast.utils.files import PathLike
 
 _PROTOCOL = (
     f"Linear SVMs on standardised features. {svm.COSTS}, chosen on every fifth training picture of each class; "

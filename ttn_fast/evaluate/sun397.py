@@ -11,7 +11,7 @@ from ttn_fast.evaluate.datasets.sun397 import Split, Sun397
 from ttn_fast.evaluate.pictures import Pictures
 from ttn_fast.evaluate.probe import Probe
 from ttn_fast.evaluate.result import Result
-from ttn_fast.files import PathLike
+from ttn_fast.utils.files import PathLike
 
 _PARTITIONS, _MOST_PARTITIONS = 3, 10
 _PROTOCOL = (

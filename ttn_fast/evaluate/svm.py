@@ -9,8 +9,8 @@ from joblib import Parallel, delayed
 from sklearn.preprocessing import StandardScaler
 from sklearn.svm import LinearSVC
 
-from ttn_fast.progress import Progress
-from ttn_fast.threads import thread_count
+from ttn_fast.utils.log import Progress
+from ttn_fast.utils.parallel import thread_count
 
 Rows = Callable[[np.ndarray], np.ndarray]  # the numbers of some pictures → their features
 

@@ -8,13 +8,13 @@ import numpy as np
 
 from ttn_fast.errors import InputError
 from ttn_fast.evaluate import svm
-from ttn_fast.evaluate.datasets.layout import some
+from ttn_fast.evaluate.datasets import some
 from ttn_fast.evaluate.datasets.voc import Voc
 from ttn_fast.evaluate.metrics import classification_ap
 from ttn_fast.evaluate.pictures import Pictures
 from ttn_fast.evaluate.probe import Probe
 from ttn_fast.evaluate.result import Result
-from ttn_fast.files import PathLike
+from ttn_fast.utils.files import PathLike
 
 _PROTOCOL = (
     f"A linear SVM for each class on standardised features. {svm.COSTS}, chosen on val; refitted on train and val. "

@@ -16,12 +16,12 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 
-from ttn_fast.artefact import FORMAT, newer_format
 from ttn_fast.errors import TrainingError, diverged
-from ttn_fast.files import atomic
-from ttn_fast.model.bundle import FORMAT_KEY, save_tensors
-from ttn_fast.progress import say
-from ttn_fast.threads import low_priority_thread
+from ttn_fast.models.bundle import FORMAT_KEY, save_tensors
+from ttn_fast.storage.artefact import FORMAT, newer_format
+from ttn_fast.utils.files import atomic
+from ttn_fast.utils.log import logger
+from ttn_fast.utils.parallel import low_priority_thread
 
 _FOLDER, _KEPT = "checkpoints", 3
 _CHECKSUM = "crc32"
@@ -127,7 +127,7 @@ def load_state(path: Path) -> dict[str, Tensor] | None:
         cause = "its checksum is wrong"
     except SafetensorError as error:
         cause = str(error)
-    say(f"{path} is damaged ({cause}), so it is set aside.")
+    logger.warning(f"{path} is damaged ({cause}), so it is set aside.")
     path.replace(path.with_suffix(".damaged"))
     return None
 

@@ -6,21 +6,21 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ttn_fast.devices import naming_what_to_lower, restoring_torch_settings
-from ttn_fast.feed.features import FeatureLoader
-from ttn_fast.files import PathLike
-from ttn_fast.model.backbones import local_fingerprint
-from ttn_fast.model.bundle import save_network
-from ttn_fast.model.trained_on import save_trained_on
-from ttn_fast.output import Output, Plan, open_output
-from ttn_fast.progress import say
-from ttn_fast.topics.text_model import copy_text_model
+from ttn_fast.data.feature_cache import FeatureLoader
+from ttn_fast.models.backbones import local_fingerprint
+from ttn_fast.models.bundle import save_network
+from ttn_fast.models.trained_on import save_trained_on
+from ttn_fast.storage.output import Output, Plan, open_output
+from ttn_fast.text.text_model import copy_text_model
 from ttn_fast.train import resume, takeover
 from ttn_fast.train.checkpoints import Checkpoints
+from ttn_fast.train.distributed import joined
 from ttn_fast.train.loop import Loop
 from ttn_fast.train.metrics import Metrics
 from ttn_fast.train.setup import Setup, Training
-from ttn_fast.train.team import joined
+from ttn_fast.utils.devices import naming_what_to_lower, restoring_torch_settings
+from ttn_fast.utils.files import PathLike
+from ttn_fast.utils.log import logger
 
 
 @restoring_torch_settings()
@@ -35,7 +35,7 @@ def fit_model(training: Training, out: PathLike, overwrite: bool) -> dict[str, A
         team.from_leader(lambda: folder.begin(setup))
         setup.learner.follow_leader()
         done = int(setup.learner.network.step)
-        say(setup.describe(done))
+        logger.info(setup.describe(done))
         with closing(setup.learner) as learner:
             Loop(learner, setup.task, training.train, folder.checkpoints, folder.metrics, team).run(
                 done, training.steps
@@ -66,7 +66,7 @@ class _Folder:
         self._plan = plan = replace(self._plan, earlier_corpus=resume.corpus_of(output.previous))
         if output.previous and not plan.differences(Plan.of(output.previous)):
             if damage := output.previous.damage("whole"):
-                say(f"{damage}, so the model is made again, from its checkpoint if it has one.")
+                logger.warning(f"{damage}, so the model is made again, from its checkpoint if it has one.")
             elif finished := output.up_to_date(plan):
                 return finished.summary
         self.checkpoints = self._files.enter_context(Checkpoints(output.path, output.staging))

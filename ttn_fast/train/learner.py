@@ -11,15 +11,15 @@ from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 
-from ttn_fast import selftest
-from ttn_fast.devices import DTYPES
-from ttn_fast.model.network import Network
+from ttn_fast.config.settings import TrainSettings
+from ttn_fast.kernels import selftest
+from ttn_fast.models.network import Network
 from ttn_fast.train.batch_norm import SyncedBatchNorm
-from ttn_fast.train.graph import Graphed
+from ttn_fast.train.cuda_graph import Graphed
+from ttn_fast.train.distributed import ALONE, Team
 from ttn_fast.train.optimisers import OPTIMISERS
-from ttn_fast.train.settings import TrainSettings
 from ttn_fast.train.task import Forward, topic_loss
-from ttn_fast.train.team import ALONE, Team
+from ttn_fast.utils.devices import DTYPES
 
 _FIRST_LOSS_SCALE, _STEPS_TO_DOUBLE_IT = 2.0**12, 2000
 _DENSE_WEIGHTS = ("fc6.weight", "fc7.weight")

@@ -10,16 +10,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ttn_fast.config.settings import TrainSettings
 from ttn_fast.errors import TrainingError, diverged
 from ttn_fast.kernels import cuda
-from ttn_fast.progress import Progress, say
 from ttn_fast.train.checkpoints import Checkpoints
+from ttn_fast.train.distributed import ALONE, Team
 from ttn_fast.train.learner import Learner
-from ttn_fast.train.settings import TrainSettings
 from ttn_fast.train.signals import stop_requests
 from ttn_fast.train.task import Task
-from ttn_fast.train.team import ALONE, Team
 from ttn_fast.train.waits import Waits
+from ttn_fast.utils.log import Progress, logger
 
 _STEPS_BETWEEN_LOOKS_AT_A_GPU = 20  # reading a loss waits for all the work queued there
 
@@ -133,6 +133,6 @@ class Loop:
         self._finish_writing()
         stopped = f"Stopped by {signals[0].name if signals else 'a signal'} at step {step:,}, which is saved."
         if signal.SIGINT in signals:
-            say(stopped)
+            logger.info(stopped)
             raise KeyboardInterrupt
         raise TrainingError(f"{stopped} The same command resumes.")

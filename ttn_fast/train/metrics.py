@@ -13,8 +13,8 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from ttn_fast.errors import TrainingError
-from ttn_fast.files import atomic
-from ttn_fast.progress import say
+from ttn_fast.utils.files import atomic
+from ttn_fast.utils.log import logger
 
 _EVENTS = "tensorboard"
 
@@ -87,5 +87,5 @@ def _read(log: Path) -> list[dict[str, Any]]:
                 case {"step": int(), "images_per_second": float()}:
                     records.append(record)
     if len(records) < len(lines):
-        say(f"{log} is cut off or damaged, so {len(lines) - len(records):,} of its lines are left out.")
+        logger.warning(f"{log} is cut off or damaged, so {len(lines) - len(records):,} of its lines are left out.")
     return records

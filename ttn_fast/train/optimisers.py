@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
+from ttn_fast.config.settings import TrainSettings
 from ttn_fast.errors import InputError
 from ttn_fast.kernels.sgd_update import sgd_update
-from ttn_fast.model.network import Network
-from ttn_fast.train.settings import TrainSettings
+from ttn_fast.models.network import Network
 
 HOW_TO_BUILD_APEX = (
     "`APEX_CPP_EXT=1 APEX_CUDA_EXT=1 pip install --no-build-isolation .` in a clone of https://github.com/NVIDIA/apex"

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ttn_fast.artefact import Artefact, read_sealed, write_sealed
 from ttn_fast.errors import InputError
-from ttn_fast.model.bundle import RUN
-from ttn_fast.output import Output, Plan
+from ttn_fast.models.bundle import RUN
+from ttn_fast.storage.artefact import Artefact, read_sealed, write_sealed
+from ttn_fast.storage.output import Output, Plan
 from ttn_fast.train.takeover import run_file
 
 FREE_TO_CHANGE = {

@@ -6,14 +6,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ttn_fast.devices import DTYPES
-from ttn_fast.model.settings import ModelSettings
-from ttn_fast.model.start import new_network
-from ttn_fast.selftest import at_most
-from ttn_fast.train.graph import WARM_UP
+from ttn_fast.config.settings import ModelSettings, TrainSettings
+from ttn_fast.kernels.selftest import at_most
+from ttn_fast.models.start import new_network
+from ttn_fast.train.cuda_graph import WARM_UP
+from ttn_fast.train.distributed import ALONE, Team
 from ttn_fast.train.learner import Learner
-from ttn_fast.train.settings import TrainSettings
-from ttn_fast.train.team import ALONE, Team
+from ttn_fast.utils.devices import DTYPES
 
 _BATCH_SIZE, _TOPICS, _REPLAYS = 8, 8, 4
 

@@ -8,21 +8,19 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from ttn_fast.devices import DTYPES, choose_precision, describe_device, tune_process
+from ttn_fast.config.settings import FeedSettings, ModelSettings, TrainSettings
+from ttn_fast.data.feature_cache import choose_feature_loader
+from ttn_fast.data.loaders import Loader, choose_loader
+from ttn_fast.data.sampler import SampleStream, split
 from ttn_fast.errors import InputError
-from ttn_fast.feed.features import choose_feature_loader
-from ttn_fast.feed.loaders import Loader, choose_loader
-from ttn_fast.feed.samples import SampleStream, split
-from ttn_fast.feed.settings import FeedSettings
 from ttn_fast.kernels.tensors import describe_operators
-from ttn_fast.model.pretrained import PretrainedNet
-from ttn_fast.model.settings import ModelSettings
-from ttn_fast.model.start import new_network
-from ttn_fast.topics.targets import Targets
+from ttn_fast.models.pretrained import PretrainedNet
+from ttn_fast.models.start import new_network
+from ttn_fast.text.targets import Targets
+from ttn_fast.train.distributed import ALONE, Team
 from ttn_fast.train.learner import Learner
-from ttn_fast.train.settings import TrainSettings
 from ttn_fast.train.task import TopicTask
-from ttn_fast.train.team import ALONE, Team
+from ttn_fast.utils.devices import DTYPES, choose_precision, describe_device, tune_process
 
 _ROWS_FOR_MEAN = 100_000
 

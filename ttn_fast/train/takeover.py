@@ -6,10 +6,10 @@ One rename then makes it the folder's run. The moves that follow can be finished
 import shutil
 from pathlib import Path
 
-from ttn_fast.files import sync_folder
-from ttn_fast.model.bundle import RUN
+from ttn_fast.models.bundle import RUN
 from ttn_fast.train.checkpoints import checkpoint_files
 from ttn_fast.train.metrics import event_files
+from ttn_fast.utils.files import sync_folder
 
 _ASIDE, _TAKING_OVER = ".ttn-next-run", ".ttn-taking-over"
 

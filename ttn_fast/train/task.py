@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ttn_fast.feed.loaders import Loaded, Loader, with_targets
-from ttn_fast.feed.samples import Samples, SampleStream, in_order, mixup_share
+from ttn_fast.data.loaders import Loaded, Loader, with_targets
+from ttn_fast.data.sampler import Samples, SampleStream, in_order, mixup_share
 from ttn_fast.kernels.sigmoid_cross_entropy import sigmoid_cross_entropy
-from ttn_fast.topics.targets import Targets
-from ttn_fast.train.team import ALONE, Team
+from ttn_fast.text.targets import Targets
+from ttn_fast.train.distributed import ALONE, Team
 
 Forward = Callable[..., Tensor]
 

@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ttn_fast.corpus.markup import PastLimit
-from ttn_fast.corpus.markup.html import Figure, read_html
+from ttn_fast.sources.markup import PastLimit
+from ttn_fast.sources.markup.html import Figure, read_html
 
 TEXTS = {
     "<p>one\nline</p><p>H<sub>2</sub>O &amp; <b>i</b>ce<br>next</p>": "one line\nH2O & ice\nnext",

@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ttn_fast.corpus.markup import PastLimit
-from ttn_fast.corpus.markup.wikitext import read_wikitext
+from ttn_fast.sources.markup import PastLimit
+from ttn_fast.sources.markup.wikitext import read_wikitext
 
 GERMAN = {-2: "Medium", 6: "Datei", 14: "Kategorie"}
 

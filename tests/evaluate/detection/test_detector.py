@@ -4,20 +4,17 @@ import torch.nn.functional as F
 from drawn_voc import COLOURS, draw_voc
 from torchvision.ops import box_iou
 
+from ttn_fast.config.settings import CAFFENETS, DetectSettings, ModelSettings
+from ttn_fast.data.sampler import SampleStream
 from ttn_fast.evaluate.datasets.voc import Voc
-from ttn_fast.evaluate.detection.annotations import Objects
-from ttn_fast.evaluate.detection.batches import DetectionTask, scaled_image
+from ttn_fast.evaluate.detection.batches import DetectionTask, sample_regions, scaled_image
 from ttn_fast.evaluate.detection.boxes import moved, offsets_between
 from ttn_fast.evaluate.detection.detector import Detector, detection_loss
 from ttn_fast.evaluate.detection.proposals import from_mat
-from ttn_fast.evaluate.detection.regions import sample_regions
-from ttn_fast.evaluate.detection.scenes import read_scenes
-from ttn_fast.evaluate.detection.settings import DetectSettings
+from ttn_fast.evaluate.detection.scenes import Objects, read_scenes
 from ttn_fast.evaluate.detection.task import PROTOCOL
-from ttn_fast.feed.samples import SampleStream
 from ttn_fast.kernels.crop_flip_normalise import MEAN_BGR
-from ttn_fast.model.caffenet import CaffeNet
-from ttn_fast.model.settings import CAFFENETS, ModelSettings
+from ttn_fast.models.caffenet import CaffeNet
 from ttn_fast.train.learner import Learner
 
 CPU = torch.device("cpu")

@@ -10,9 +10,8 @@ from scipy.io import savemat
 
 from ttn_fast.evaluate.datasets.voc import Voc
 from ttn_fast.evaluate.detection import proposals
-from ttn_fast.evaluate.detection.annotations import read_objects
 from ttn_fast.evaluate.detection.precision import proposal_recall
-from ttn_fast.evaluate.detection.scenes import read_scenes
+from ttn_fast.evaluate.detection.scenes import read_objects, read_scenes
 
 SHORT = ["--set=detect.short_side=96", "--set=train.optimizer=muon", "--set=train.learning_rate=0.02"]
 

@@ -5,13 +5,12 @@ from pathlib import Path
 
 import numpy as np
 
-from ttn_fast.artefact import content_hash
-from ttn_fast.corpus.pictures import SUFFIXES, Unusable, open_picture
 from ttn_fast.errors import InputError
-from ttn_fast.evaluate.datasets.layout import contents, some
-from ttn_fast.files import PathLike, existing, storable
-from ttn_fast.folders import walk
-from ttn_fast.threads import map_ahead
+from ttn_fast.evaluate.datasets import contents, some
+from ttn_fast.sources.pictures import SUFFIXES, Unusable, open_picture
+from ttn_fast.storage.artefact import content_hash
+from ttn_fast.utils.files import PathLike, existing, storable, walk
+from ttn_fast.utils.parallel import map_ahead
 
 _EXPECTED = "Expected a sub-folder of pictures for each of two or more classes"
 _SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from ttn_fast.errors import InputError
-from ttn_fast.evaluate.datasets.layout import find_root, read_rows, wrong_line
-from ttn_fast.files import PathLike
+from ttn_fast.evaluate.datasets import find_root, read_rows, wrong_line
+from ttn_fast.utils.files import PathLike
 
 SIDE, CLASSES = 96, 10
 

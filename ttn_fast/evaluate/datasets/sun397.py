@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from ttn_fast.errors import InputError
-from ttn_fast.evaluate.datasets.layout import contents, find_root, read_rows, require_files, some, wrong_line
-from ttn_fast.files import PathLike, stamp
+from ttn_fast.evaluate.datasets import contents, find_root, read_rows, require_files, some, wrong_line
+from ttn_fast.utils.files import PathLike, stamp
 
 _LISTS = ["ClassName.txt", "Training_01.txt", "Testing_01.txt"]
 _OFFICIAL_CLASSES, _OFFICIAL_EACH = 397, 50

@@ -6,10 +6,10 @@ from typing import Literal, get_args
 
 import numpy as np
 
-from ttn_fast.corpus.sources.file_names import as_on_disk
 from ttn_fast.errors import InputError
-from ttn_fast.evaluate.datasets.layout import contents, find_root, read_rows, require_files, some, wrong_line
-from ttn_fast.files import PathLike
+from ttn_fast.evaluate.datasets import contents, find_root, read_rows, require_files, some, wrong_line
+from ttn_fast.sources.file_names import as_on_disk
+from ttn_fast.utils.files import PathLike
 
 SplitName = Literal["train", "val", "trainval", "test"]
 

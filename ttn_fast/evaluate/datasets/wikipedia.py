@@ -4,11 +4,11 @@ from pathlib import Path
 
 import numpy as np
 
-from ttn_fast.corpus.sources.base import Article, Picture, ReadOptions
-from ttn_fast.corpus.sources.rasiwasia import find_images, read_pairs
 from ttn_fast.errors import InputError
-from ttn_fast.evaluate.datasets.layout import find_root, read_rows, some, wrong_line
-from ttn_fast.files import PathLike
+from ttn_fast.evaluate.datasets import find_root, read_rows, some, wrong_line
+from ttn_fast.sources.base import Article, Picture, ReadOptions
+from ttn_fast.sources.rasiwasia import find_images, read_pairs
+from ttn_fast.utils.files import PathLike
 
 LIST = "testset_txt_img_cat.list"
 

@@ -9,10 +9,10 @@ from torchvision.ops import nms, roi_pool
 
 from ttn_fast.evaluate.detection.boxes import clipped, moved
 from ttn_fast.evaluate.detection.precision import Detections
-from ttn_fast.evaluate.tuning.tuner import new_outputs
+from ttn_fast.evaluate.tuner import new_outputs
 from ttn_fast.kernels.tensors import accumulator
-from ttn_fast.model.caffenet import CaffeNet
-from ttn_fast.model.network import Network
+from ttn_fast.models.caffenet import CaffeNet
+from ttn_fast.models.network import Network
 from ttn_fast.train.task import Forward
 
 NMS_OVERLAP, _BEST_OF_A_CLASS = 0.3, 100

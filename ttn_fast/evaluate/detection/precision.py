@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torchvision.ops import box_iou
 
-from ttn_fast.evaluate.detection.annotations import Objects
+from ttn_fast.evaluate.detection.scenes import Objects
 from ttn_fast.evaluate.metrics import eleven_point_ap
 
 _LEAST_OVERLAP = 0.5

@@ -8,16 +8,16 @@ import torch
 from scipy.io import loadmat
 from torch import Tensor
 
-from ttn_fast.artefact import FORMAT
-from ttn_fast.corpus.pictures import open_picture
 from ttn_fast.errors import InputError
 from ttn_fast.evaluate.cache import cached_array
-from ttn_fast.evaluate.datasets.layout import find_root, some
+from ttn_fast.evaluate.datasets import find_root, some
 from ttn_fast.evaluate.detection.boxes import from_voc
 from ttn_fast.evaluate.detection.scenes import Scene
-from ttn_fast.evaluate.tuning.reading import read_all
-from ttn_fast.extras import extra_command
-from ttn_fast.files import PathLike
+from ttn_fast.evaluate.pictures import read_all
+from ttn_fast.sources.pictures import open_picture
+from ttn_fast.storage.artefact import FORMAT
+from ttn_fast.utils.extras import extra_command
+from ttn_fast.utils.files import PathLike
 
 _MAT_FILES = ["voc_2007_trainval.mat", "voc_2007_test.mat"]
 

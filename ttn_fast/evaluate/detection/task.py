@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ttn_fast.devices import naming_what_to_lower, restoring_torch_settings, tune_process
+from ttn_fast.config.settings import DetectSettings, TrainSettings
+from ttn_fast.data.sampler import SampleStream
 from ttn_fast.errors import InputError
 from ttn_fast.evaluate.datasets.voc import Voc
 from ttn_fast.evaluate.detection.batches import AHEAD, DetectionTask, scaled_image
@@ -15,16 +16,14 @@ from ttn_fast.evaluate.detection.detector import NMS_OVERLAP, Detector, detectio
 from ttn_fast.evaluate.detection.precision import detection_ap, proposal_recall
 from ttn_fast.evaluate.detection.proposals import find_mat_files, from_mat, searched
 from ttn_fast.evaluate.detection.scenes import Scene, read_scenes
-from ttn_fast.evaluate.detection.settings import DetectSettings
 from ttn_fast.evaluate.overlap import Overlap
 from ttn_fast.evaluate.pictures import Pictures
 from ttn_fast.evaluate.result import Result
-from ttn_fast.evaluate.tuning.tuner import Tuner
-from ttn_fast.feed.samples import SampleStream
-from ttn_fast.files import PathLike
-from ttn_fast.progress import Progress
-from ttn_fast.threads import map_ahead
-from ttn_fast.train.settings import TrainSettings
+from ttn_fast.evaluate.tuner import Tuner
+from ttn_fast.utils.devices import naming_what_to_lower, restoring_torch_settings, tune_process
+from ttn_fast.utils.files import PathLike
+from ttn_fast.utils.log import Progress
+from ttn_fast.utils.parallel import map_ahead
 
 PROTOCOL = TrainSettings(steps=40_000, batch_size=2, learning_rate=1e-3, drop_every=30_000, cuda_graph=False)
 

@@ -1,0 +1,317 @@
+"""However an index is killed, shared or added to, it is that of one unbroken run."""
+
+import os
+import shutil
+import signal
+
+import numpy as np
+import pytest
+from runs import ended, forked, free_port
+from tiny import TINY, contents, picture
+
+import ttn_fast
+from ttn_fast.index import chunks
+from ttn_fast.index import inputs as units
+
+# The command line, with a part for each picture. It kills itself at the `nth` rename to a name that matches `pattern`.
+SCRIPT = """
+import os, pathlib, signal, sys
+from ttn_fast.cli import main
+from ttn_fast.index import chunks, inputs
+
+pattern, nth, *arguments = sys.argv[1:]
+chunks.SECONDS, inputs.RUN, renames, replace = 0, 4, [], pathlib.Path.replace
+
+def rename(old, new):
+    renames.extend([new] * replace(old, new).match(pattern))
+    if len(renames) == int(nth):
+        os.kill(os.getpid(), signal.SIGKILL)
+    return new
+
+pathlib.Path.replace = pathlib.Path.rename = rename
+main(arguments)
+"""
+
+
+@pytest.fixture
+def photos(tmp_path):
+    for number in range(20):
+        picture(tmp_path / f"photos/{number:02}.jpg", seed=number)
+    (tmp_path / "photos/05-empty.jpg").touch()
+    return tmp_path / "photos"
+
+
+@pytest.fixture
+def unbroken(embed, photos, tmp_path):
+    embed(photos, "unbroken")
+    return contents(tmp_path / "unbroken")
+
+
+@pytest.fixture
+def script(work, photos, tmp_path):
+    def arguments(pattern="never", nth=1):
+        command = ["embed", work / "model", photos, "--out", tmp_path / "index", "--batch-size=4"]
+        return [tmp_path / "script.py", pattern, nth, *command]
+
+    (tmp_path / "script.py").write_text(SCRIPT)
+    return arguments
+
+
+def as_rank(monkeypatch, rank, count):
+    monkeypatch.setattr(units, "RUN", 4)
+    monkeypatch.setenv("RANK", str(rank))
+    monkeypatch.setenv("WORLD_SIZE", str(count))
+
+
+@pytest.mark.parametrize(
+    ("pattern", "nth", "left"),
+    [("part-*", 10, 11), ("index/images-*.npy", 1, 0), ("manifest.json", 1, 0)],
+    ids=["halfway", "while publishing", "before clearing up"],
+)
+def test_a_killed_run_goes_on_where_it_was(pattern, nth, left, script, embed, photos, unbroken, decoded, tmp_path):
+    with forked(*script(pattern, nth)) as process:
+        ended(process, -signal.SIGKILL)
+    embed(photos)
+    assert sorted(decoded) == [f"{number:02}.jpg" for number in range(20 - left, 20)]
+    assert contents(tmp_path / "index") == unbroken
+
+
+def test_a_killed_update_leaves_an_index_and_embeds_nothing_again(script, embed, photos, decoded, tmp_path):
+    embed(photos), picture(photos / "new.jpg")
+    with forked(*script("index/*.npy")) as process:
+        ended(process, -signal.SIGKILL)
+    assert len(ttn_fast.search(tmp_path / "index", text="boat", k=99)["results"]) == 21
+    decoded.clear()
+    embed(photos)
+    assert not decoded
+    embed(photos, "unbroken")
+    assert contents(tmp_path / "index") == contents(tmp_path / "unbroken")
+
+
+@pytest.mark.parametrize("name", ["images-umap-00000.npy", "images-prob-00001.npy", "images-prob-00000 copy.npy"])
+def test_an_update_neither_removes_nor_reads_the_users_files(name, embed, photos, tmp_path):
+    embed(photos), picture(photos / "new.jpg")
+    np.save(tmp_path / "index" / name, np.ones((20, 2)))
+    embed(photos), embed(photos, "unbroken")
+    np.save(tmp_path / "unbroken" / name, np.ones((20, 2)))
+    assert contents(tmp_path / "index") == contents(tmp_path / "unbroken")
+
+
+def test_an_update_does_not_write_over_the_users_file(embed, work, photos, tmp_path):
+    embed(photos)
+    (mine := tmp_path / "index/articles.parquet").write_text("mine")
+    with pytest.raises(ttn_fast.InputError, match=r"articles\.parquet is not ttn-fast's"):
+        embed([photos, work / "corpus"])
+    assert mine.read_text() == "mine"
+
+
+def test_torchrun(script, unbroken, tmp_path):
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    with forked(*torchrun, f"--master-port={free_port()}", *script()) as process:
+        out, err = ended(process)
+    assert "Embedding 12 pictures" in err
+    assert "Embedding 9 pictures" in err
+    assert "20 images" in out
+    assert contents(tmp_path / "index") == unbroken
+
+
+def test_shares_one_after_another_embed_each_file_once(embed, photos, unbroken, decoded, tmp_path, monkeypatch):
+    for rank in (2, 0):
+        as_rank(monkeypatch, rank, 3)
+        assert embed(photos)["unfinished"]
+    with pytest.raises(ttn_fast.InputError, match="unfinished"):
+        ttn_fast.search(tmp_path / "index", text="boat")
+    as_rank(monkeypatch, 1, 3)
+    assert embed(photos)["rows"] == 20
+    assert len(decoded) == len(set(decoded)) == 21
+    assert contents(tmp_path / "index") == unbroken
+
+
+def test_shares_of_a_corpus_and_of_an_update(embed, work, photos, tmp_path, monkeypatch):
+    embed(photos)
+    for rank in (1, 0):
+        as_rank(monkeypatch, rank, 2)
+        summary = embed([work / "corpus", photos])
+    as_rank(monkeypatch, 0, 1)
+    assert (summary["rows"], summary["articles"]) == (80, 60)
+    embed([work / "corpus", photos], "unbroken")
+    assert contents(tmp_path / "index") == contents(tmp_path / "unbroken")
+
+
+def test_only_what_is_new_or_changed_is_embedded(embed, photos, decoded, tmp_path):
+    embed(photos)
+    decoded.clear()
+    assert embed(photos)["rows"] == 20
+    assert not decoded
+
+    picture(photos / "03-new.jpg", seed=30), picture(photos / "05-empty.jpg", seed=31)
+    picture(photos / "11.jpg", seed=32), (photos / "17.jpg").unlink()
+    summary = embed(photos)
+    assert sorted(decoded) == ["03-new.jpg", "05-empty.jpg", "11.jpg"]
+    assert (summary["rows"], summary["skipped"]) == (21, 0)
+    embed(photos, "unbroken")
+    assert contents(tmp_path / "index") == contents(tmp_path / "unbroken")
+
+
+def test_a_folder_spelled_another_way_is_renamed_and_not_embedded(embed, photos, decoded, tmp_path, monkeypatch):
+    embed(photos)
+    decoded.clear()
+    monkeypatch.chdir(tmp_path)
+    assert embed(["photos", photos / "01.jpg"])["rows"] == 20
+    assert not decoded
+    embed("photos", "unbroken")
+    for name in ("images.parquet", "skipped.jsonl"):
+        assert (tmp_path / "index" / name).read_bytes() == (tmp_path / "unbroken" / name).read_bytes()
+
+
+@pytest.mark.parametrize("how", ["left out", "emptied"])
+def test_a_whole_input_leaves_only_with_overwrite(how, embed, photos, decoded, tmp_path):
+    other = picture(tmp_path / "other/a.jpg").parent
+    embed([photos, other])
+    before, inputs = contents(tmp_path / "index"), [other] if how == "left out" else [photos, other]
+    if how == "emptied":
+        shutil.rmtree(photos), photos.mkdir()
+    with pytest.raises(ttn_fast.InputError, match=r"would lose the rows of .*photos.*--overwrite"):
+        embed(inputs)
+    assert contents(tmp_path / "index") == before
+    decoded.clear()
+    assert embed(inputs, overwrite=True)["rows"] == 1
+    assert not decoded
+
+
+@pytest.mark.parametrize("change", [{"layer": "fc7"}, {"float16": True}], ids=str)
+@pytest.mark.parametrize("ranks", [1, 2], ids=["finished", "unfinished"])
+def test_other_settings_are_never_mixed_in(change, ranks, embed, photos, tmp_path, monkeypatch):
+    as_rank(monkeypatch, 0, ranks)
+    embed(photos)
+    as_rank(monkeypatch, 0, 1)
+    with pytest.raises(ttn_fast.InputError, match=r"was (prob|float32).*--overwrite"):
+        embed(photos, **change)
+    embed(photos, overwrite=True, **change), embed(photos, "unbroken", **change)
+    assert contents(tmp_path / "index") == contents(tmp_path / "unbroken")
+
+
+def test_another_model_embeds_everything_again(embed, work, photos, unbroken, tmp_path):
+    ttn_fast.train_model(work / "targets", tmp_path / "model", settings=TINY, device="cpu")
+    ttn_fast.build_index(tmp_path / "model", photos, tmp_path / "index", batch_size=4)
+    with pytest.raises(ttn_fast.InputError, match="model changed"):
+        embed(photos)
+    embed(photos, overwrite=True)
+    assert contents(tmp_path / "index") == unbroken
+
+
+def test_a_damaged_shard_is_not_copied_into_an_update(embed, photos, tmp_path):
+    embed(photos), picture(photos / "new.jpg")
+    with (tmp_path / "index/images-prob-00000.npy").open("rb+") as shard:
+        shard.seek(-8, os.SEEK_END), shard.write(b"\x01" * 8)
+    with pytest.raises(ttn_fast.InputError, match="damaged"):
+        embed(photos)
+    embed(photos, overwrite=True), embed(photos, "unbroken")
+    assert contents(tmp_path / "index") == contents(tmp_path / "unbroken")
+
+
+def test_an_interrupted_update_leaves_the_index_in_use(embed, photos, tmp_path, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    embed(photos), picture(photos / "new.jpg")
+    before = ttn_fast.search(tmp_path / "index", text="boat")
+    monkeypatch.setattr(chunks.PartWriter, "_seal", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        embed(photos)
+    assert ttn_fast.search(tmp_path / "index", text="boat") == before
+
+
+def test_a_list_of_files_on_an_unplugged_drive_keeps_its_rows(embed, photos, tmp_path):
+    (listing := tmp_path / "list.txt").write_text("photos/00.jpg\nphotos/01.jpg\n")
+    embed([listing, other := picture(tmp_path / "other.jpg")])
+    photos.rename(tmp_path / "away")
+    with pytest.raises(ttn_fast.InputError, match=r"would lose the rows of .*list\.txt"):
+        embed([listing, other])
+
+
+@pytest.mark.parametrize("mount_point_stays", [True, False])
+@pytest.mark.parametrize("way", ["a link to it", "a link to its file", "a list", "a shell's pattern"])
+def test_an_unplugged_drive_beside_other_pictures_keeps_its_rows(way, mount_point_stays, embed, tmp_path):
+    here, there = picture(tmp_path / "home/a.jpg"), picture(tmp_path / "drive/b.jpg")
+    (listing := tmp_path / "list.txt").write_text(f"{here}\n{there}\n")
+    if way.startswith("a link"):
+        (here.parent / "link.jpg").symlink_to(there.parent if way == "a link to it" else there)
+
+    def inputs():
+        return {"a list": listing, "a shell's pattern": sorted(tmp_path.glob("*/*.jpg"))}.get(way, here.parent)
+
+    assert embed(inputs())["rows"] == 2
+    before = contents(tmp_path / "index")
+    shutil.rmtree(there.parent)
+    if mount_point_stays:
+        there.parent.mkdir()
+    with pytest.raises(ttn_fast.InputError, match=r"would lose the rows of \S*/drive\b.*--overwrite"):
+        embed(inputs())
+    assert contents(tmp_path / "index") == before
+    assert embed(inputs(), overwrite=True)["rows"] == 1
+
+
+def test_a_deleted_folder_leaves_with_a_word(embed, photos, capsys):
+    picture(photos / "trip/a.jpg"), embed(photos), shutil.rmtree(photos / "trip")
+    assert embed(photos)["rows"] == 20
+    assert "1 rows leave the index" in capsys.readouterr().err
+
+
+def flip_a_bit(file):
+    content = bytearray(file.read_bytes())
+    content[-30] ^= 1
+    file.write_bytes(content)
+
+
+@pytest.mark.parametrize("harm", [flip_a_bit, lambda file: os.truncate(file, 100)], ids=["flipped", "cut off"])
+@pytest.mark.parametrize("name", ["images.parquet", "inputs.parquet", "images-prob-00000.npy"])
+@pytest.mark.parametrize("ranks", [1, 2], ids=["alone", "by the last share"])
+def test_a_damaged_part_is_embedded_again(ranks, name, harm, embed, photos, unbroken, tmp_path, monkeypatch, capsys):
+    as_rank(monkeypatch, 0, 2)
+    embed(photos)
+    harm(next(tmp_path.glob(f"index/.ttn-embed/*/part-*/{name}")))
+    as_rank(monkeypatch, ranks - 1, ranks)
+    if embed(photos).get("unfinished"):  # nothing tells that part's pictures from those of a share that is to come
+        assert name == "inputs.parquet" or harm is not flip_a_bit
+        as_rank(monkeypatch, 0, 2)
+        embed(photos)
+    assert "is damaged, so its pictures are embedded again" in capsys.readouterr().err
+    assert contents(tmp_path / "index") == unbroken
+
+
+def test_a_damaged_plan_costs_no_work(embed, photos, unbroken, decoded, tmp_path, monkeypatch):
+    as_rank(monkeypatch, 0, 2)
+    embed(photos)
+    flip_a_bit(tmp_path / "index/.ttn-embed/plan.json")
+    as_rank(monkeypatch, 0, 1)
+    with pytest.raises(ttn_fast.InputError, match="it is unfinished"):
+        embed(photos, layer="fc7")
+    embed(photos)
+    assert len(decoded) == 21
+    assert contents(tmp_path / "index") == unbroken
+
+
+def test_overwrite_tries_again_what_was_skipped(embed, photos, decoded):
+    whole, before = (photos / "00.jpg").read_bytes(), (photos / "00.jpg").stat()
+
+    def replace_unseen(content):
+        (photos / "00.jpg").write_bytes(content)
+        os.utime(photos / "00.jpg", ns=(before.st_atime_ns, before.st_mtime_ns))
+
+    replace_unseen(bytes(len(whole)))
+    assert embed(photos)["rows"] == 19
+    replace_unseen(whole)
+    decoded.clear()
+    assert (embed(photos)["rows"], embed(photos, overwrite=True)["rows"]) == (19, 20)
+    assert sorted(decoded) == ["00.jpg", "05-empty.jpg"]
+
+
+def test_a_model_that_is_replaced_while_open_is_not_mixed_with_the_new_one(work, photos, tmp_path):
+    ttn_fast.train_model(work / "targets", tmp_path / "model", settings=TINY, device="cpu")
+    ttn_fast.build_index(tmp_path / "model", photos, tmp_path / "index")
+    model, searcher = ttn_fast.load(tmp_path / "model"), ttn_fast.Searcher(tmp_path / "index")
+    ttn_fast.train_model(work / "targets", tmp_path / "model", settings=TINY, device="cpu", seed=1, overwrite=True)
+    for use in (model.embed_images, model.embed_texts, searcher.by_image, searcher.by_text):
+        with pytest.raises(ttn_fast.InputError, match="has been replaced"):
+            use(str(photos / "00.jpg"))

@@ -1,0 +1,34 @@
+import tracemalloc
+
+import numpy as np
+import pytest
+
+from ttn_fast.config.settings import TopicSettings
+from ttn_fast.text import lda, spill, tokeniser
+from ttn_fast.text.counting import count_corpus
+from ttn_fast.text.fit import fit_text_model
+
+WORDS = [f"{a}{b}" for a in "abcdefghijklmnopqrst" for b in "abcdefghijklmnopqrst"]
+
+
+def peak_bytes(articles, method):
+    """For articles of 200 words, which as int32 take 800 bytes each."""
+    random = np.random.default_rng(0)
+    texts = (" ".join([WORDS[word] for word in random.integers(400, size=20)] * 10) for _ in range(articles))
+    settings = TopicSettings(method=method, count=2, passes=1, language="none")
+    tracemalloc.start()
+    try:
+        with count_corpus(texts, articles, settings) as counted:
+            fit_text_model(*counted, settings, seed=0)
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("method", ["lda", "glove"])
+def test_an_article_costs_only_its_offsets(method, monkeypatch):
+    monkeypatch.setattr(tokeniser, "_BATCH_TEXTS", 100)
+    monkeypatch.setattr(spill, "_BATCH_TEXTS", 100)
+    monkeypatch.setattr(lda, "_NMF_ARTICLES", 100)
+    peak_bytes(50, method)  # imports and compiles
+    assert peak_bytes(6000, method) - peak_bytes(2000, method) < 4000 * 100

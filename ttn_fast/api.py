@@ -1,0 +1,205 @@
+"""`ttn run` and its stages, which take a recipe. Each returns what its command's `--json` prints."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ttn_fast.config import checked_seed, recipes
+from ttn_fast.corpus import ingest as ingesting
+from ttn_fast.errors import InputError
+from ttn_fast.index.build import is_plain_index_of, update_index
+from ttn_fast.index.chunks import Options
+from ttn_fast.sources.base import ReadOptions
+from ttn_fast.storage.artefact import MANIFEST, Artefact
+from ttn_fast.storage.job import EVERYTHING, Share, own_share
+from ttn_fast.text.targets import Targets
+from ttn_fast.text.words import stop_words
+from ttn_fast.utils.files import PathLike, as_paths
+from ttn_fast.utils.log import logger
+from ttn_fast.utils.parallel import is_follower, process_count
+
+if TYPE_CHECKING:
+    from ttn_fast.data.loaders import Batch
+    from ttn_fast.train.setup import Training
+
+
+def ingest(
+    sources: PathLike | Iterable[PathLike],
+    out: PathLike,
+    *,
+    recipe: PathLike | None = None,
+    settings: Mapping[str, Any] | None = None,
+    format: str | None = None,
+    text_column: str | None = None,
+    image_column: str | None = None,
+    encoding: str | None = None,
+    images: PathLike | None = None,
+    download: str | None = None,
+    text_only: bool = False,
+    overwrite: bool = False,
+) -> dict[str, Any]:
+    """Pack illustrated articles into a CORPUS, or resume. Under torchrun or in a SLURM array, do one share.
+
+    `images` is the folder of the source's pictures. `download`, the user's contact, fills a dump's from Wikimedia.
+    """
+    chosen = recipes.resolve(recipe, settings)
+    options = ReadOptions(format, text_column, image_column, encoding, text_only, Path(images) if images else None)
+    return ingest_share(as_paths(sources), Path(out), chosen, options, download, overwrite, own_share())
+
+
+def fit_topics(
+    corpus: PathLike,
+    out: PathLike,
+    *,
+    recipe: PathLike | None = None,
+    settings: Mapping[str, Any] | None = None,
+    seed: int = 0,
+    overwrite: bool = False,
+) -> dict[str, Any]:
+    """Fit the topic model, and store every article's topics as TARGETS."""
+    from ttn_fast.text import fit
+
+    chosen = recipes.resolve(recipe, settings)
+    return fit.fit_topics(corpus, out, chosen.topics, checked_seed(seed), overwrite).summary
+
+
+def train_model(
+    targets: PathLike,
+    out: PathLike,
+    *,
+    recipe: PathLike | None = None,
+    settings: Mapping[str, Any] | None = None,
+    device: str = "auto",
+    seed: int = 0,
+    overwrite: bool = False,
+) -> dict[str, Any]:
+    """Train a MODEL, or resume the run that `out` holds. Under torchrun, the processes share each batch."""
+    training, why = choose_training(targets, recipe, settings, device, seed, None if overwrite else Path(out))
+
+    from ttn_fast.train.fit import fit_model
+
+    if not is_follower():
+        logger.info(f"Recipe: {training.recipe} ({why}).")
+    return fit_model(training, out, overwrite) | {"recipe": training.recipe}
+
+
+def batches(
+    targets: PathLike,
+    *,
+    recipe: PathLike | None = None,
+    settings: Mapping[str, Any] | None = None,
+    loader: str = "auto",
+    device: str = "auto",
+    seed: int = 0,
+    start: int = 0,
+) -> Iterator[Batch]:
+    """The trainer's batches from step `start` on, before mixup and without end."""
+    from ttn_fast.data import loaders as feeding
+
+    if start < 0:
+        raise InputError(f"start must be 0 or more, not {start}.")
+    named_loader = {} if loader == "auto" else {"feed.loader": loader}
+    it, _ = choose_training(targets, recipe, {**(settings or {}), **named_loader}, device, seed, None)
+    return feeding.batches(it.targets, it.feed, it.model, it.train.batch_size, it.seed, start, it.device)
+
+
+def ingest_share(
+    paths: Sequence[Path],
+    out: Path,
+    recipe: recipes.Recipe,
+    options: ReadOptions,
+    contact: str | None,
+    overwrite: bool,
+    share: Share,
+) -> dict[str, Any]:
+    if contact is not None:
+        from ttn_fast.sources.download import download_images
+
+        download_images(paths, out, options, contact, recipe.ingest, recipe.download)
+    return ingesting.ingest(paths, out, recipe.ingest, options, overwrite, share)
+
+
+def choose_training(
+    targets: PathLike,
+    recipe: PathLike | None,
+    settings: Mapping[str, Any] | None,
+    device: str,
+    seed: int,
+    resumed: Path | None,
+) -> tuple[Training, str]:
+    """What is to be trained, and why with that recipe."""
+    opened = Targets(targets)  # before torch, which takes seconds to import
+
+    from ttn_fast.train.resume import started_recipe
+    from ttn_fast.train.setup import Training
+    from ttn_fast.utils.devices import choose_device
+
+    on, started = choose_device(device), resumed and started_recipe(resumed)
+    default, why = recipes.suited_to(len(opened.corpus), has_gpu=on.type == "cuda")
+    if started in recipes.RECIPES and started != default:
+        default, why = str(started), "this run was started with it"
+    if default == recipes.PAPER.name and not recipes.are_the_papers(opened.artefact.settings):
+        default, why = recipes.PAPER_NETWORK.name, f"{why}; the topics are not the paper's"
+    chosen = recipes.resolve(recipe, settings, default)
+    why = why if chosen.name == default else "model.backbone names a pretrained model"
+    training = Training(opened, chosen.name, chosen.model, chosen.feed, chosen.train, on, checked_seed(seed))
+    return training, "as asked" if recipes.names_one(recipe) else why
+
+
+def run(
+    sources: PathLike | Iterable[PathLike],
+    out: PathLike,
+    *,
+    recipe: PathLike | None = None,
+    settings: Mapping[str, Any] | None = None,
+    format: str | None = None,
+    text_column: str | None = None,
+    image_column: str | None = None,
+    encoding: str | None = None,
+    images: PathLike | None = None,
+    download: str | None = None,
+    device: str = "auto",
+    seed: int = 0,
+    overwrite: bool = False,
+) -> dict[str, Any]:
+    """Make `out`'s corpus, targets, model and index, skipping what is up to date."""
+    if process_count() > 1:
+        raise InputError("`ttn run` is one process. Under torchrun, use `ttn ingest`, `ttn train` and `ttn embed`.")
+    corpus, targets, model, index = (Path(out, name) for name in ("corpus", "targets", "model", "index"))
+    chosen = recipes.resolve(recipe, settings)
+    _check_later_stages(chosen, model, device, seed)
+
+    options = ReadOptions(format, text_column, image_column, encoding, images=Path(images) if images else None)
+    # Never a share: the next stages need the whole corpus, and an array of runs is a sweep with a folder for each.
+    results = {"ingest": ingest_share(as_paths(sources), corpus, chosen, options, download, overwrite, EVERYTHING)}
+    logger.info(ingesting.describe(results["ingest"], corpus))
+    shared: dict[str, Any] = {"recipe": recipe, "settings": settings, "seed": seed, "overwrite": overwrite}
+    results["topics"] = fit_topics(corpus, targets, **shared)
+    logger.info(f"{len(results['topics']['topics'])} topics over {results['topics']['vocabulary']:,} words.")
+    results["train"] = train_model(targets, model, device=device, **shared)
+    trained, may_replace = Artefact.open(model, "model"), overwrite or _is_outdated(index)
+    results["embed"] = update_index(trained, [corpus], index, Options(device=device), may_replace)
+    return results | trained.provenance
+
+
+def _check_later_stages(recipe: recipes.Recipe, model: Path, device: str, seed: int) -> None:
+    """Refuse now, and not after hours of ingest."""
+    from ttn_fast.models.backbones import find_backbone
+    from ttn_fast.utils.devices import choose_device
+
+    choose_device(device)
+    checked_seed(seed)
+    stop_words(recipe.topics.language)
+    if recipe.model.is_pretrained and not (model / MANIFEST).exists():
+        find_backbone(recipe.model.backbone)
+
+
+def _is_outdated(index: Path) -> bool:
+    """Whether this is `run`'s own index, left behind by a model that has trained on. Remaking it loses nothing."""
+    with suppress(InputError):
+        stored = Artefact.open(index, "index")
+        return stored.inputs["model"]["path"] == "../model" and is_plain_index_of(index.with_name("corpus"), stored)
+    return False

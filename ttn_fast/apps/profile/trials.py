@@ -1,0 +1,85 @@
+"""Images per second of the loader alone, the step alone, and the trainer's own loop."""
+
+import copy
+import statistics
+import time
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+import psutil
+import torch
+
+from ttn_fast.data.loaders import DecodingLoader, ResidentLoader
+from ttn_fast.train.cuda_graph import WARM_UP
+from ttn_fast.train.loop import Loop
+from ttn_fast.train.setup import Setup, Training
+
+_IMAGES_KEPT = 1024
+_FEWEST_CALLS = 2
+_WINDOWS = 5
+
+
+def set_up(training: Training) -> Setup:
+    """A loader that prepares every picture beforehand gets only the first few, or this would take as long as that."""
+    training = training.changed({"feed.held_out": 0})
+    if isinstance(loader := training.loader()[0], DecodingLoader):
+        return Setup(training)
+    targets = copy.copy(training.targets)
+    targets.corpus = targets.corpus.first(int(training.images[0][:_IMAGES_KEPT][-1]) + 1)
+    setup = Setup(replace(training, targets=targets))
+    if isinstance(loader, ResidentLoader) and isinstance(small := setup.task.loader, ResidentLoader):
+        setup.task = replace(setup.task, loader=replace(small, home=loader.home))  # the few would always fit the GPU
+    return setup
+
+
+def seconds_per_call(work: Callable[[], object], device: torch.device, seconds: float, warm_up: int = 1) -> float:
+    def finished() -> float:
+        torch.get_device_module(device).synchronize(device)
+        return time.perf_counter()
+
+    for _ in range(warm_up):
+        work()
+    started, calls = finished(), 0
+    while calls < _FEWEST_CALLS or time.perf_counter() - started < seconds:
+        work()
+        calls += 1
+        if calls.bit_count() == 1:  # or the host could queue far more than `seconds` of work
+            finished()
+    return (finished() - started) / calls
+
+
+def loader_alone(setup: Setup, seconds: float) -> float:
+    with closing(setup.task.batches(0)) as batches:
+        return setup.task.stream.batch_size / seconds_per_call(lambda: next(batches), setup.training.device, seconds)
+
+
+def step_alone(setup: Setup, seconds: float) -> dict[str, float]:
+    """Its speed, and the memory in use: the GPU's peak, or this process's."""
+    learner, device = setup.learner, setup.training.device
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+    with closing(setup.task.batches(0)) as batches:
+        batch = next(batches)
+    each = seconds_per_call(lambda: learner.step(*batch, rate=1e-6), device, seconds, _warm_up(setup))
+    used = torch.cuda.max_memory_allocated(device) if device.type == "cuda" else psutil.Process().memory_info().rss
+    return {"images_per_second": setup.task.stream.batch_size / each, "memory_gb": used / 1e9}
+
+
+def together(setup: Setup, seconds: float, expected_speed: float) -> dict[str, float]:
+    """The loop's own figures, less its first window, in which the loader's queue fills."""
+    train, log = setup.training.train, _Log()
+    window = max(round(seconds * expected_speed / train.batch_size / (_WINDOWS + 1)), _warm_up(setup))
+    settings = replace(train, log_every=window, checkpoint_every=2**62)
+    Loop(setup.learner, setup.task, settings, None, log).run(0, window * (_WINDOWS + 1))
+    return {name: statistics.median(line[name] for line in log[1:]) for name in ("images_per_second", "data_wait")}
+
+
+class _Log(list[dict[str, Any]]):
+    def add(self, step: int, values: dict[str, float], durable: bool) -> None:
+        self.append(values)
+
+
+def _warm_up(setup: Setup) -> int:
+    return 1 if setup.training.device.type == "cpu" else WARM_UP + 2

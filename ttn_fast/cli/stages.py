@@ -1,0 +1,171 @@
+"""The commands that make a corpus, targets, a model and an index."""
+
+import shlex
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import click
+
+import ttn_fast
+from ttn_fast.cli import shared
+from ttn_fast.cli.search import search_lines
+from ttn_fast.utils.parallel import is_follower
+
+# openpyxl names each style and extension that it passes over. Only the command line may change the process's filters.
+warnings.filterwarnings("ignore", module="openpyxl")
+
+
+@click.command("ingest")
+@click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
+@shared.output("CORPUS")
+@click.option("--text-only", is_flag=True, help="Keep no pictures: a corpus for `topics` alone.")
+@shared.source
+@shared.download
+@shared.recipe
+@shared.usual
+def ingest(as_json: bool, **arguments: Any) -> None:
+    """Pack illustrated articles into a CORPUS.
+
+    A SOURCE is a table (CSV, TSV, Excel, JSONL or Parquet), a folder of HTML or Markdown pages, a folder of image and
+    text pairs, a Kiwix ZIM, a MediaWiki XML dump, WebDataset tars, WIT's Parquet, or one of the paper's sets.
+
+    The same command resumes. Under torchrun or in a SLURM array, each process takes a share.
+    """
+    from ttn_fast.corpus.ingest import describe
+
+    result = ttn_fast.ingest(**arguments)
+    shared.show(result, as_json, [describe(result, Path(arguments["out"]))])
+
+
+@click.command("topics")
+@click.argument("corpus")
+@shared.output("TARGETS")
+@shared.recipe
+@shared.seed
+@shared.usual
+def topics(as_json: bool, **arguments: Any) -> None:
+    """Fit the topic model, and store each article's topics."""
+    result = ttn_fast.fit_topics(**arguments)
+    shared.show(result, as_json, topics_lines(result))
+
+
+def topics_lines(result: dict[str, Any]) -> Iterator[str]:
+    yield from (f"topic {number:>2}  {' '.join(words)}" for number, words in enumerate(result["topics"]))
+    yield f"{result['articles']:,} articles, {result['vocabulary']:,} words."
+    if wordless := result["articles_without_known_words"]:
+        yield f"Articles with no known word, which training leaves out: {wordless:,}."
+
+
+@click.command("train")
+@click.argument("targets")
+@shared.output("MODEL")
+@shared.recipe
+@shared.device
+@shared.seed
+@shared.usual
+def train(as_json: bool, **arguments: Any) -> None:
+    """Train the network. The same command resumes."""
+    result = ttn_fast.train_model(**arguments)
+    if not is_follower():
+        shared.show(result, as_json, train_lines(result))
+
+
+def train_lines(result: dict[str, Any]) -> Iterator[str]:
+    figures = {"loss": "loss {:.3f}", "held_out_loss": "held-out loss {:.3f}", "images_per_second": "{:,.0f} images/s"}
+    known = [form.format(result[key]) for key, form in figures.items() if result[key] is not None]
+    yield f"Trained for {result['steps']:,} steps: {', '.join(known)}."
+
+
+@click.command("embed")
+@click.argument("model")
+@click.argument("inputs", metavar="INPUT...", nargs=-1, required=True)
+@shared.output("INDEX")
+@click.option(
+    "--layer",
+    metavar="NAME",
+    default=["prob"],
+    multiple=True,
+    help="pool5, fc6, fc7 or prob. A text can search only prob. Repeatable.",
+)
+@click.option("--float16", is_flag=True, help="Store vectors at half the size.")
+@click.option("--fps", default=1.0, help="Frames to take from each second of video. 0 passes over videos.")
+@click.option("--batch-size", default=64, help="Images at a time.")
+@click.option("--precision", metavar="NAME", default="auto", help="auto, fp32, bf16 or fp16.")
+@click.option("--loader", metavar="NAME", default="auto", help="What decodes the pictures: auto, dali, nvjpeg or cpu.")
+@shared.device
+@shared.usual
+def embed(as_json: bool, **arguments: Any) -> None:
+    """Embed pictures and videos into an INDEX.
+
+    An INPUT is a picture, a video, a tar, a folder of these, a .txt list of them, or a CORPUS.
+    The same command resumes, and later embeds only what is new or changed.
+    """
+    result = ttn_fast.build_index(**arguments)
+    shared.show(result, as_json, embed_lines(result, Path(arguments["out"])))
+
+
+def embed_lines(result: dict[str, Any], index: Path) -> Iterator[str]:
+    if result.get("unfinished"):
+        yield f"{index}: this process's share is done. The last process to finish completes the index."
+        return
+    layers = ", ".join(f"{dimensions:,} numbers from {layer}" for layer, dimensions in result["layers"].items())
+    yield f"{index}: {result['rows']:,} images, each as {layers}."
+    if result["skipped"]:
+        yield f"Skipped as unreadable: {result['skipped']:,}; see {index / 'skipped.jsonl'}."
+    if result["other_files"]:
+        yield f"Files passed over by their suffix: {result['other_files']:,}."
+
+
+@click.command("run")
+@click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
+@shared.output("DIR")
+@shared.source
+@shared.download
+@shared.recipe
+@shared.device
+@shared.seed
+@shared.usual
+def run(as_json: bool, **arguments: Any) -> None:
+    """Ingest, fit topics, train and embed.
+
+    A SOURCE is a table of captions, a saved website, or anything else in `ttn ingest --help`. DIR gets corpus,
+    targets, model and index. A stage that is up to date is skipped, and training resumes.
+    """
+    result = ttn_fast.run(**arguments)
+    shared.show(result, as_json, run_lines(result, Path(arguments["out"])))
+
+
+def run_lines(result: dict[str, Any], out: Path) -> Iterator[str]:
+    from ttn_fast.corpus.ingest import describe
+
+    yield from topics_lines(result["topics"])
+    yield from train_lines(result["train"])
+    yield from embed_lines(result["embed"], out / "index")
+    if result["ingest"]["dropped"]:  # it was said long ago, and has scrolled away
+        yield describe(result["ingest"], out / "corpus")
+    example = " ".join(result["topics"]["topics"][0][:2])
+    index = shlex.quote(str(out / "index"))
+    yield f"Try: ttn search {index} --text {shlex.quote(example)}\n or: ttn serve {index}"
+
+
+@click.command("demo")
+@shared.output("DIR", default="ttn-demo")
+@shared.device
+@shared.seed
+@shared.usual
+def demo(as_json: bool, **arguments: Any) -> None:
+    """Run the whole flow offline, on a synthetic corpus."""
+    result = ttn_fast.demo(**arguments)
+    shared.show(result, as_json, demo_lines(result, Path(arguments["out"])))
+
+
+def demo_lines(result: dict[str, Any], out: Path) -> Iterator[str]:
+    *report, next_step = run_lines(result, out)
+    yield from report
+    for query, results in result["searches"].items():
+        yield f'\n"{query}" finds:'
+        yield from search_lines(results)
+    yield f"\nThese pictures are synthetic, and lie in {out / 'synthetic'}."
+    yield next_step

@@ -1,0 +1,191 @@
+"""Every setting, by section. `docs/settings.md` is written from this file."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from ttn_fast.config import Settings, setting
+from ttn_fast.errors import InputError
+
+
+@dataclass(frozen=True)
+class DownloadSettings(Settings):
+    section = "download"
+
+    host: str = setting("https://upload.wikimedia.org", "Where `--download` gets a dump's images: this, or a mirror.")
+    width: Literal[120, 250, 330, 500, 960, 1280] = setting(
+        500, "Of the thumbnails. Wikimedia serves only some widths."
+    )
+
+
+@dataclass(frozen=True)
+class IngestSettings(Settings):
+    section = "ingest"
+
+    language: str = setting("en", "Whose articles to take from a set of several languages: WIT or ImageCLEF.")
+    min_words: int = setting(1, "Drop articles with fewer words.", least=1)
+    min_side: int = setting(1, "Drop images whose shorter side has fewer pixels.", least=1)
+    jpeg_only: bool = setting(False, "Drop images whose content is not JPEG.")
+    max_repeats: int = setting(
+        10, "In a site or wiki, drop an image that is in more articles than this, or in most. 0 keeps all.", least=0
+    )
+    max_damaged: float | Literal["auto"] = setting(
+        "auto", "Stop if a larger share of the records or images is damaged. auto: 0.1, but allow 10.", least=0, most=1
+    )
+    quality: int = setting(90, "JPEG quality of the packed images.", least=1, most=100)
+
+
+@dataclass(frozen=True)
+class TopicSettings(Settings):
+    section = "topics"
+
+    method: str = setting("lda", "How a text becomes a vector: lda, word2vec, doc2vec, fasttext or glove.")
+    count: int = setting(40, "Number of topics, or of the vectors' dimensions.", least=2, most=4096)
+    passes: int | Literal["auto"] = setting(
+        "auto", "Passes over the corpus. `auto` is 20 for LDA and 50 for vectors, and fewer for a large one.", least=1
+    )
+    min_articles: int | Literal["auto"] = setting(
+        "auto", "Drop words found in fewer articles. `auto` is one in 1,000, between 2 and 20.", least=1
+    )
+    max_share: float = setting(0.5, "Drop words found in a larger share of the articles.", least=0, most=1)
+    max_words: int = setting(100_000, "Keep at most this many words, the most widespread.", least=1)
+    language: str = setting("en", "The code of the lemmatiser and the stop words, or `none` for neither.")
+    alpha: float | Literal["auto"] = setting(
+        0.2, "LDA's prior on an article's topics. Larger is smoother. `auto` is 1 / count.", least=1e-4
+    )
+    start: Literal["nmf", "random"] = setting(
+        "nmf", "Where LDA starts. `nmf` finds clearer topics, above all in a small corpus."
+    )
+
+
+@dataclass(frozen=True)
+class FeedSettings(Settings):
+    section = "feed"
+
+    loader: Literal["auto", "dali", "dali+cpu", "nvjpeg", "nvjpeg+cpu", "resident", "cpu"] = setting(
+        "auto", "What decodes the pictures. `+cpu` adds the cores. `resident` decodes once, and keeps them in memory."
+    )
+    held_out: float = setting(
+        0.02, "Share of the articles, at most 1,000, kept out of training to report a loss on.", least=0, most=0.5
+    )
+
+
+LAYERS = ("pool5", "fc6", "fc7", "prob")
+CAFFENETS = ("caffenet", "caffenet-bn", "caffenet-6")
+
+
+def check_layer(layer: str) -> str:
+    if layer not in LAYERS:
+        raise InputError(f"There is no layer {layer!r}. Choose from {', '.join(LAYERS)}.")
+    return layer
+
+
+@dataclass(frozen=True)
+class ModelSettings(Settings):
+    """The defaults are the paper's CaffeNet."""
+
+    section = "model"
+
+    backbone: str = setting(
+        "caffenet",
+        "`caffenet`; `caffenet-bn`, with batch norm for LRN, no groups, and pool5 averaged before fc6; `caffenet-6`, "
+        "without conv1 and conv2, for small images; or a pretrained model's timm name, Hugging Face name or folder.",
+    )
+    finetune: bool = setting(False, "Train a pretrained backbone too. Otherwise its features are computed once.")
+    channels: tuple[int, int, int, int, int] = setting(
+        (96, 256, 384, 384, 256), "Widths of conv1 to conv5. `caffenet-6` takes the last three.", least=2, most=8192
+    )
+    hidden: int = setting(4096, "Width of fc6 and fc7.", least=1, most=65_536)
+    dropout: float = setting(0.5, "Share of fc6 and fc7 that training drops.", least=0, most=0.95)
+    image_size: int = setting(256, "Side that pictures are squashed to.", least=67, most=256)
+    crop_size: int = setting(227, "Side of the crop that the network sees.", least=67, most=256)
+    average_flip: bool = setting(False, "Embed the mean of a picture and its mirror image, at twice the cost.")
+
+    @property
+    def is_pretrained(self) -> bool:
+        return self.backbone not in CAFFENETS
+
+    @property
+    def is_frozen(self) -> bool:
+        return self.is_pretrained and not self.finetune
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.crop_size > self.image_size:
+            raise InputError(f"model.crop_size, {self.crop_size}, must not exceed model.image_size, {self.image_size}.")
+        if not self.backbone:
+            raise InputError(f"model.backbone is empty. Give {', '.join(CAFFENETS)}, or a pretrained model.")
+        if self.finetune and not self.is_pretrained:
+            raise InputError(f"model.finetune is for a pretrained backbone, and {self.backbone} trains from scratch.")
+        if self.crop_size % 4 != 3 and not self.is_pretrained:
+            raise InputError(
+                f"model.crop_size must be 3 more than a multiple of 4 to fit conv1, such as {self.crop_size | 3}."
+            )
+        if any(width % 2 for width in self.channels):
+            raise InputError(f"model.channels must be even, not {list(self.channels)}.")
+
+
+_AUTO_EPOCHS, _FEWEST_AUTO_STEPS, _MOST_AUTO_STEPS = 24, 200, 10_000
+_AUTO_CHECKPOINT_SECONDS = 60  # 2,000 steps may take a GPU less time than a checkpoint takes a disk
+
+
+@dataclass(frozen=True)
+class TrainSettings(Settings):
+    """The defaults are the paper's."""
+
+    section = "train"
+
+    steps: int | Literal["auto"] = setting(
+        520_000, "Updates. `auto` is 24 epochs, between 200 and 10,000 steps.", least=1
+    )
+    batch_size: int = setting(128, "Images in a step.", least=1, most=65_536)
+    optimizer: Literal["sgd", "apex", "muon"] = setting(
+        "sgd", "Caffe's SGD, the same on apex's FusedSGD, or Muon with AdamW for the biases, norms, fc8 and a backbone."
+    )
+    learning_rate: float = setting(0.001, "The highest rate.", least=0)
+    backbone_rate: float = setting(
+        0.01, "The share of that rate at which a pretrained backbone is fine-tuned.", least=0
+    )
+    schedule: Literal["step", "linear"] = setting(
+        "step", "`step` divides the rate by 10 every `drop_every` steps. `linear` lowers it to zero at the last step."
+    )
+    drop_every: int = setting(250_000, "Steps between drops of the `step` schedule.", least=1)
+    warmup: int = setting(0, "Steps over which the rate first rises.", least=0)
+    momentum: float = setting(0.9, "Momentum.", least=0, most=0.999)
+    weight_decay: float = setting(5e-4, "Decay of the weights, not of biases or norms.", least=0)
+    mixup: bool = setting(False, "Blend each sample, and its target, with another of the batch.")
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = setting(
+        "auto", "What the network computes in. Weights are kept in fp32."
+    )
+    cuda_graph: bool = setting(True, "On a GPU, replay the step as one CUDA graph.")
+    log_every: int = setting(20, "Steps between lines of metrics.jsonl.", least=1)
+    checkpoint_every: int = setting(2000, "Steps between checkpoints, each with the held-out loss.", least=1)
+    checkpoint_seconds: float | Literal["auto"] = setting(
+        "auto",
+        "A checkpoint that falls due sooner than this after the last is passed over. `auto` is 60 on a GPU, else 0.",
+        least=0,
+    )
+    patience: float = setting(120.0, "Seconds for which a process may be silent before the others give up.", least=5)
+
+    def total_steps(self, images: int) -> int:
+        if self.steps != "auto":
+            return self.steps
+        return min(max(_AUTO_EPOCHS * images // self.batch_size, _FEWEST_AUTO_STEPS), _MOST_AUTO_STEPS)
+
+    def seconds_between_checkpoints(self, on_gpu: bool) -> float:
+        return _AUTO_CHECKPOINT_SECONDS * on_gpu if self.checkpoint_seconds == "auto" else self.checkpoint_seconds
+
+    def rate_at(self, step: int, steps: int) -> float:
+        """The rate of the update that follows `step` finished ones."""
+        decay = 0.1 ** (step // self.drop_every) if self.schedule == "step" else 1 - step / steps
+        return self.learning_rate * decay * min(1, (step + 1) / (self.warmup + 1))
+
+
+@dataclass(frozen=True)
+class DetectSettings(Settings):
+    """The defaults are Fast R-CNN's."""
+
+    section = "detect"
+
+    short_side: int = setting(600, "Pictures are scaled to this shorter side.", least=32, most=2000)
+    long_side: int = setting(1000, "Or less, to keep the longer side within this.", least=32, most=4000)
+    regions: int = setting(64, "Regions that a step draws from each picture.", least=4, most=4096)

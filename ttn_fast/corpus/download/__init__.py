@@ -1,1 +1,0 @@
-"""Downloading the pictures that a MediaWiki dump names."""

@@ -1,1 +1,0 @@
-"""MODEL → INDEX: pictures and texts as vectors."""

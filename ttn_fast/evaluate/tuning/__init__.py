@@ -1,1 +1,0 @@
-"""Training a model further on labels, with the trainer's own loop."""

@@ -1,0 +1,1 @@
+"""The INDEX: building it, updating it and searching it."""

@@ -1,0 +1,114 @@
+"""Which hits of a search show the same picture, as when two articles or two inputs hold it.
+
+Only content decides, since different pictures can have the same vector in float16 or in a saturated `prob`. A corpus
+gives its images' hashes cheaply. Any other picture has to be decoded, which is done only where another hit has its
+file or nearly its vector.
+"""
+
+import functools
+from collections import deque
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ttn_fast.config.settings import IngestSettings
+from ttn_fast.corpus.store import Corpus, jpeg_hash
+from ttn_fast.errors import InputError
+from ttn_fast.index.format import OpenIndex, file_stamp
+from ttn_fast.storage.artefact import Artefact
+
+Row = dict[str, Any]
+
+_QUALITY = IngestSettings().quality  # at which every picture is compared
+# How far two vectors may differ, as a share of the largest value, for their pictures to be compared. bf16 rounds one
+# picture differently in batches of two sizes, but to allow that for any two files would decode most hits.
+_EQUAL, _ROUNDING_FOR_ONE_SIZE = 2**-10, 2**-6
+_NEIGHBOURS = 8  # earlier hits that a vector is compared with. Copies are equally far, so they come together
+_REMEMBERED = 4096
+
+
+class Copies:
+    """Threads may share it."""
+
+    def __init__(self, index: OpenIndex) -> None:
+        self._index = index
+        self._corpus = functools.cache(self._open_corpus)
+        self._content = functools.lru_cache(_REMEMBERED)(self._read_content)
+
+    def first_of_each(self, hits: Iterable[Row], layer: str) -> Iterator[Row]:
+        """`hits`, which come nearest first, without those whose picture came before."""
+        vectors, shown = self._index.vectors["images", layer], set[Hashable]()
+        neighbours: deque[tuple[Row, np.ndarray]] = deque(maxlen=_NEIGHBOURS)
+        by_file: dict[str, int] = {}
+        unread: set[int] = set()  # shown, but not yet in `shown`
+        for hit in hits:
+            if "time" in hit:  # a video's frames are different moments, however alike
+                yield hit
+                continue
+            number, vector, file = hit["row"], vectors[hit["row"]], _file(hit)
+            alike = {other["row"] for other, its_vector in neighbours if _are_alike(hit, vector, other, its_vector)}
+            alike |= {by_file[file]} if file in by_file else set()
+            shown |= set(map(self._content, alike & unread))
+            unread -= alike
+            neighbours.append((hit, vector))
+            by_file |= {file: number} if file else {}
+
+            content = self._stored_hash(hit) or (self._content(number) if alike else None)
+            if content is None:
+                unread.add(number)
+            elif content in shown:
+                continue
+            else:
+                shown.add(content)
+            yield hit
+
+    def _stored_hash(self, row: Row) -> int | None:
+        if (corpus := self._corpus_of(row)) and corpus.quality == _QUALITY:
+            with suppress(InputError, OSError):  # a search does not need the corpus
+                return corpus.hash_of(row["place"])
+        return None
+
+    def _corpus_of(self, row: Row) -> Corpus | None:
+        return self._corpus(row["corpus"], row["stamp"]) if "corpus" in row else None
+
+    def _open_corpus(self, link: str, fingerprint: str) -> Corpus | None:
+        with suppress(InputError, OSError, ValueError):
+            artefact = Artefact.open(self._index.path.resolve() / link, "corpus", "size")
+            return Corpus(artefact) if artefact.fingerprint == fingerprint else None
+        return None
+
+    def _read_content(self, number: int) -> Hashable:
+        """The hash that a corpus of the usual quality would give it, as far as that can still be known."""
+        from ttn_fast.corpus.store import hash_at_quality
+        from ttn_fast.index.originals import row_picture
+        from ttn_fast.sources.pictures import as_stored
+
+        (row,) = self._index.rows([number])
+        found: Hashable = _file(row) or number
+        with suppress(InputError, OSError):
+            if corpus := self._corpus_of(row):
+                place = row["place"]
+                return hash_at_quality(corpus, place, row.get("path", ""), _QUALITY) or corpus.hash_of(place)
+            found = jpeg_hash(as_stored(row_picture(self._index.path, row, longest=0), _QUALITY))
+            if file_stamp(Path(row.get("path", ""))) == row.get("stamp"):
+                return found
+        # Its file is gone, or may hold another picture by now, so the vector has to agree as well.
+        return found, self._index.vectors["images", self._index.layers[0]][number].tobytes()
+
+
+def _are_alike(row: Row, vector: np.ndarray, other: Row, its_vector: np.ndarray) -> bool:
+    tolerance = _ROUNDING_FOR_ONE_SIZE if _size(row) == _size(other) else _EQUAL
+    return abs(vector - its_vector).max() <= tolerance * abs(vector).max()
+
+
+def _size(row: Row) -> str:
+    """Of a tar's member or a file, in bytes. A corpus's stamp has none, so its images count as of one size."""
+    return str(row.get("length", row.get("stamp", ""))).partition(" ")[0]
+
+
+def _file(row: Row) -> str:
+    """The file that is this picture, and not a tar that holds it."""
+    return row.get("path", "") if "corpus" in row or "place" not in row else ""

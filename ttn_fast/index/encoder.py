@@ -1,0 +1,126 @@
+"""Pictures → one layer's activations, with decoding running ahead of the network."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ttn_fast.data.decoders import choose_decoder, resized
+from ttn_fast.data.feature_cache import FeatureStore
+from ttn_fast.data.sampler import centre_crops
+from ttn_fast.errors import InputError
+from ttn_fast.index.entries import Entry
+from ttn_fast.kernels.crop_flip_normalise import crop_flip_normalise
+from ttn_fast.models.network import Network
+from ttn_fast.models.pretrained import PretrainedNet
+from ttn_fast.sources.pictures import SIDE, Unusable
+from ttn_fast.utils.devices import DTYPES, choose_precision, naming_what_to_lower
+from ttn_fast.utils.parallel import map_ahead
+
+BATCH_SIZE = 64
+
+_ENTRIES_PER_JOB = 8  # a job for each would cost more than a GPU takes to embed it
+_OnUnusable = Callable[[Entry, Unusable], None]
+
+
+class Encoder:
+    """It takes over `network`, whose weights it lowers to the precision in use.
+
+    With `model`, the MODEL's folder, a frozen backbone does not run again on the pictures that it was trained on.
+    """
+
+    def __init__(
+        self, network: Network, device: torch.device, precision: str, loader: str = "auto", model: Path | None = None
+    ) -> None:
+        precision, why_precision = choose_precision(precision, device)
+        self._decoders, loader, why_loader = choose_decoder(loader, device)
+        self._device, self._dtype = device, DTYPES[precision]
+        self._network = network.to(device).eval().compute_in(self._dtype)
+        self._store: FeatureStore | None = None
+        if model and isinstance(network, PretrainedNet) and not network.settings.average_flip:
+            self._store = FeatureStore(model, network, self._dtype)
+        self.description = f"on {device} in {precision} ({why_precision}), with the {loader} loader ({why_loader})"
+
+    def encode(
+        self, entries: Iterable[Entry], layer: str, on_unusable: _OnUnusable, batch_size: int = BATCH_SIZE
+    ) -> Iterator[tuple[list[Entry], np.ndarray]]:
+        """Batches of the usable entries, in order, with their float32 vectors."""
+        batches = self.encode_layers(entries, [layer], on_unusable, batch_size)
+        return ((batch, vectors[layer]) for batch, vectors in batches)
+
+    def encode_layers(
+        self,
+        entries: Iterable[Entry],
+        layers: Sequence[str],
+        on_unusable: _OnUnusable,
+        batch_size: int,
+        pad: bool = False,
+    ) -> Iterator[tuple[list[Entry], dict[str, np.ndarray]]]:
+        """`pad` fills the last batch up. Rounding depends on a batch's size, though not on what else is in it."""
+        asked, delivered = itertools.tee(_packed_batches(entries, on_unusable, batch_size))
+        decoded = self._decoders.decode([jpeg for _, jpeg in batch] for batch in asked)
+        try:
+            with naming_what_to_lower("Lower --batch-size"):
+                for pixels, batch in zip(decoded, delivered, strict=True):
+                    usable, size = [entry for entry, _ in batch], batch_size if pad else len(batch)
+                    if self._store and (pool5 := self._store.find([entry.row for entry in usable])) is not None:
+                        found = self._from_pool5(_padded(torch.from_numpy(pool5), size), layers)
+                    else:
+                        found = self._features(_padded(pixels, size), layers)
+                    yield usable, {layer: rows[: len(batch)] for layer, rows in found.items()}
+        except Unusable as why:  # a loose file has just been encoded, so this is a stored one
+            raise InputError(
+                f"The corpus is damaged ({why.detail}). Copy it again, or run `ttn ingest --overwrite`."
+            ) from None
+
+    def dimensions(self, layer: str) -> int:
+        black = torch.zeros(1, SIDE, SIDE, 3, dtype=torch.uint8, device=self._device)
+        return self._features(black, [layer])[layer].shape[1]
+
+    @torch.no_grad()
+    def _features(self, pixels_NHWC: Tensor, layers: Sequence[str]) -> dict[str, np.ndarray]:
+        settings, views = self._network.settings, []
+        pixels, crops = resized(pixels_NHWC, settings.image_size), centre_crops(len(pixels_NHWC), settings)
+        for flipped in range(1 + settings.average_flip):
+            crops[:, 2] = flipped
+            images = crop_flip_normalise(pixels, crops, settings.crop_size, self._dtype)
+            views.append(self._network.features_of(images, layers))
+        return {layer: torch.stack([view[layer] for view in views]).mean(0).cpu().numpy() for layer in layers}
+
+    @torch.no_grad()
+    def _from_pool5(self, pool5: Tensor, layers: Sequence[str]) -> dict[str, np.ndarray]:
+        found = self._network.features_of(pool5.to(self._device), layers)
+        return {layer: found[layer].cpu().numpy() for layer in layers}
+
+
+def _padded(rows: Tensor, size: int) -> Tensor:
+    return rows if len(rows) == size else torch.cat([rows, rows.new_zeros(size - len(rows), *rows.shape[1:])])
+
+
+def _packed_batches(
+    entries: Iterable[Entry], on_unusable: _OnUnusable, size: int
+) -> Iterator[list[tuple[Entry, bytes]]]:
+    def usable() -> Iterator[tuple[Entry, bytes]]:
+        for run in map_ahead(_packed, iter(lambda: list(itertools.islice(remaining, _ENTRIES_PER_JOB)), [])):
+            for entry, result in run:
+                if isinstance(result, Unusable):
+                    on_unusable(entry, result)
+                else:
+                    yield entry, result
+
+    remaining, packed = iter(entries), usable()
+    return iter(lambda: list(itertools.islice(packed, size)), [])
+
+
+def _packed(entries: list[Entry]) -> list[tuple[Entry, bytes | Unusable]]:
+    def attempt(entry: Entry) -> bytes | Unusable:
+        try:
+            return entry.jpeg()
+        except Unusable as why:
+            return why
+
+    # Without its `jpeg`, which may hold a large original while the entry waits in a batch.
+    return [(Entry(entry.row, bytes), attempt(entry)) for entry in entries]

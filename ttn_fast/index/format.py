@@ -1,0 +1,185 @@
+"""The INDEX on disk. It has a collection of images and, if it was made from a corpus, one of articles.
+
+A collection is `<name>.parquet`, and for each layer `<name>-<layer>-00000.npy` shards with a vector for each row.
+"""
+
+import bisect
+import itertools
+import os
+import threading
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from functools import cached_property
+from pathlib import Path
+from typing import Any, BinaryIO, Self
+
+import numpy as np
+
+from ttn_fast.corpus.store import IMAGE_COLUMNS
+from ttn_fast.errors import InputError
+from ttn_fast.storage.artefact import Artefact, undisturbed
+from ttn_fast.storage.tables import TableReader, TableWriter
+from ttn_fast.text.text_model import TextModel
+from ttn_fast.utils.files import PathLike
+from ttn_fast.utils.parallel import map_ahead
+
+SHARD_BYTES = 2**28
+SKIP_LOG = "skipped.jsonl"
+_COLUMNS = {
+    "images": [*IMAGE_COLUMNS, "time", "corpus", "place", "length", "stamp"],
+    "articles": ["name", "url"],
+}
+INPUTS, INPUT_COLUMNS = "inputs.parquet", ["name", "path", "origin", "key", "rows", "skipped"]
+
+_NUMBERS = {"time": "float64", "place": "int64", "length": "int64"}
+_GROUP_ROWS = 1024  # each hit of a search reads a whole group
+
+
+def file_stamp(path: Path) -> str:
+    """What tells cheaply that a file has changed. Empty while it cannot be read."""
+    try:
+        status = path.stat()
+    except (OSError, ValueError):
+        return ""
+    return f"{status.st_size} {status.st_mtime_ns}" if os.access(path, os.R_OK) else ""
+
+
+def input_table(folder: Path) -> TableWriter:
+    """A row for each unit, in the order of the images: how many rows it gave, and what it skipped, as JSON."""
+    return TableWriter(folder / INPUTS, INPUT_COLUMNS, {"rows": "int64"}, 2 * _GROUP_ROWS)
+
+
+class Vectors:
+    """One layer of a collection, mapped into memory. With `index`, it is checked against that when it is first used."""
+
+    def __init__(self, files: Iterable[Path], name: str, layer: str, index: Artefact | None = None) -> None:
+        own = (file for file in files if file.match(f"{name}-{layer}-[0-9]*.npy"))
+        self._files, self._index = sorted(own, key=lambda file: file.name), index
+        self._maps = list(map(_mapped, self._files))
+        self.starts = [0, *itertools.accumulate(map(len, self._maps))]
+
+    @cached_property
+    def shards(self) -> list[np.ndarray]:
+        if self._index:
+            check, contents = self._index.check_content, [memoryview(shard.base) for shard in self._maps]
+            list(map_ahead(lambda number: check(self._files[number].name, contents[number]), range(len(contents))))
+        return list(map(np.asarray, self._maps))
+
+    def __len__(self) -> int:
+        return self.starts[-1]
+
+    def __getitem__(self, row: int) -> np.ndarray:
+        shard = bisect.bisect(self.starts, row) - 1
+        return self.shards[shard][row - self.starts[shard]].astype(np.float32)
+
+    def read(self, rows: range) -> np.ndarray:
+        """A copy, through mappings that end here, so that a pass over all the rows leaves none in memory."""
+        return np.concatenate(
+            [
+                _mapped(file)[max(rows.start - start, 0) : rows.stop - start]
+                for file, (start, stop) in zip(self._files, itertools.pairwise(self.starts), strict=True)
+                if start < rows.stop and rows.start < stop
+            ]
+        )
+
+
+def _mapped(file: Path) -> Any:
+    """An array whose `base` is the whole file."""
+    try:
+        return np.load(file, mmap_mode="r")
+    except (ValueError, EOFError) as error:
+        raise InputError(f"{file} is damaged: {error}. Run `ttn embed` again, with --overwrite.") from None
+
+
+class CollectionWriter(ExitStack):
+    def __init__(self, folder: Path, name: str, layers: Sequence[str]) -> None:
+        super().__init__()
+        self._table = self.enter_context(TableWriter(folder / f"{name}.parquet", _COLUMNS[name], _NUMBERS, _GROUP_ROWS))
+        self._shards = {layer: self.enter_context(_ShardWriter(folder / f"{name}-{layer}")) for layer in layers}
+        self.rows = 0
+        self.dimensions: dict[str, int] = {}
+
+    def add(self, rows: Iterable[Mapping[str, Any]], vectors: Mapping[str, np.ndarray]) -> None:
+        for row in rows:
+            self._table.add(row)
+            self.rows += 1
+        for layer, shards in self._shards.items():
+            shards.add(vectors[layer])
+            self.dimensions[layer] = vectors[layer].shape[1]
+
+
+class _ShardWriter:
+    """Vectors go straight to disk. A .npy header leaves room for its row count to grow, so it is written again last."""
+
+    def __init__(self, stem: Path) -> None:
+        self._paths = (Path(f"{stem}-{number:05}.npy") for number in itertools.count())
+        self._file: BinaryIO | None = None
+        self._rows = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._close()
+
+    def add(self, vectors: np.ndarray) -> None:
+        while len(vectors):
+            if self._file is None:
+                self._file, self._rows = next(self._paths).open("wb"), 0
+                self._type, self._width = vectors.dtype.str, vectors.shape[1]
+                self._write_header(self._file)
+            room = max(SHARD_BYTES // vectors[0].nbytes, 1) - self._rows
+            fitting, vectors = vectors[:room], vectors[room:]
+            self._file.write(fitting.tobytes())
+            self._rows += len(fitting)
+            if len(fitting) == room:
+                self._close()
+
+    def _write_header(self, file: BinaryIO) -> None:
+        file.seek(0)
+        header = {"descr": self._type, "fortran_order": False, "shape": (self._rows, self._width)}
+        np.lib.format.write_array_header_1_0(file, header)
+
+    def _close(self) -> None:
+        if file := self._file:
+            self._file = None
+            with file:
+                self._write_header(file)
+
+
+class OpenIndex:
+    """Threads may share it. It keeps its files open, so it goes on reading them while `ttn embed` replaces them."""
+
+    def __init__(self, path: PathLike) -> None:
+        self.path, self._lock = Path(path), threading.Lock()
+        undisturbed(self.path, self._open)
+
+    def _open(self) -> None:
+        self.artefact = Artefact.open(self.path, "index")
+        self.model = self.artefact.input("model")
+        self.layers: list[str] = self.artefact.settings["layer"].split(",")
+        files = list(map(self.artefact.file, self.artefact.files))
+        held = {"images": self.layers} | ({"articles": ["prob"]} if self.artefact.summary["articles"] else {})
+        self.vectors = {
+            (name, layer): Vectors(files, name, layer, self.artefact) for name in held for layer in held[name]
+        }
+        self._tables = {name: self.artefact.load(f"{name}.parquet", TableReader) for name in held}
+
+    @cached_property
+    def text_model(self) -> TextModel:
+        return TextModel.of(self.model)
+
+    def count(self, of: str = "images") -> int:
+        return len(self._tables[of]) if of in self._tables else 0
+
+    def rows(self, numbers: Sequence[int], of: str = "images") -> list[dict[str, Any]]:
+        """Each one's `row` number, and its columns that are not empty."""
+        for number in numbers:
+            if not 0 <= number < self.count(of):
+                raise InputError(f"{self.path} has no row {number}: it holds {self.count(of):,} {of}.")
+        with self._lock:
+            rows = self._tables[of].take(numbers) if numbers else []
+        return [
+            {"row": number} | {key: value for key, value in row.items() if value not in ("", None) or key == "name"}
+            for number, row in zip(numbers, rows, strict=True)
+        ]

@@ -1,0 +1,62 @@
+"""From a row of an INDEX back to its picture: a loose file, a member of a tar, a corpus's image or a video's frame."""
+
+import gzip
+import re
+import zlib
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from ttn_fast.corpus.store import Corpus
+from ttn_fast.errors import InputError
+from ttn_fast.index.format import file_stamp
+from ttn_fast.index.video import frame_at
+from ttn_fast.sources.pictures import Unusable, open_picture
+from ttn_fast.storage.artefact import Artefact
+
+
+def row_picture(index: Path, row: Mapping[str, Any], longest: int = 512) -> Image.Image:
+    """Upright RGB in its own shape, of at most `longest` pixels a side. Raises `InputError` if it is gone.
+
+    A corpus's image whose original file is not at hand is the stored square.
+    """
+    try:
+        if "corpus" in row:
+            return _from_corpus(index, row, longest)
+        path = _path(row)
+        if "time" in row:
+            (frame := frame_at(path, row["time"])).thumbnail((longest, longest))
+            return frame
+        return open_picture(_member(path, row) if "place" in row else path, longest=longest)
+    except Unusable as why:
+        raise InputError(f"{row['name']}: {why}. Run `ttn embed` again to bring the index up to date.") from None
+
+
+def _path(row: Mapping[str, Any]) -> Path:
+    """A table spells out the bytes of a file name that are not UTF-8."""
+    return Path(re.sub(r"\\u(dc[89a-f][0-9a-f])", lambda match: chr(int(match[1], 16)), row.get("path", "")))
+
+
+def _from_corpus(index: Path, row: Mapping[str, Any], longest: int) -> Image.Image:
+    if (original := _path(row)).is_absolute():
+        with suppress(Unusable):
+            return open_picture(original, longest=longest)
+    corpus = Artefact.open(index.resolve() / row["corpus"], "corpus", "size")  # for every thumbnail
+    if corpus.fingerprint != row["stamp"]:
+        raise Unusable("missing_image", f"the corpus {corpus.path.resolve()} has changed")
+    return open_picture(Corpus(corpus).peek(row["place"]), longest=longest)
+
+
+def _member(tar: Path, row: Mapping[str, Any]) -> bytes:
+    if file_stamp(tar) != row["stamp"]:
+        raise Unusable("missing_image", f"{tar} has changed or is gone")
+    try:
+        with tar.open("rb") as file:
+            content = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
+            content.seek(row["place"])
+            return content.read(row["length"])
+    except (OSError, EOFError, zlib.error) as error:
+        raise Unusable("unreadable_image", str(error)) from None

@@ -1,0 +1,92 @@
+"""CaffeNet on the fused operators. Its parameters have Caffe's names and shapes."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ttn_fast.config.settings import ModelSettings
+from ttn_fast.kernels.bias_relu_pool_lrn import Pool, bias_relu_pool_lrn
+from ttn_fast.kernels.convolve import convolve
+from ttn_fast.kernels.crop_flip_normalise import CELL, PACKED_CHANNELS, pack
+from ttn_fast.models.network import Network, Trunk
+
+_POOL, _ALIGNED_POOL = Pool(window=3, stride=2), Pool(window=3, stride=2, padding=1)
+
+
+class CaffeNet(Network):
+    """`caffenet-6` lacks the first two convolutions, so its third reads the pixels, with conv1's form and name."""
+
+    def __init__(self, settings: ModelSettings, topics: int, seed: int = 0, measure: str = "kl") -> None:
+        super().__init__(settings, seed, measure)
+        self.has_batch_norm, self._is_short = settings.backbone == "caffenet-bn", settings.backbone == "caffenet-6"
+        c1, c2, c3, c4, c5 = settings.channels
+        groups, bias = (1, False) if self.has_batch_norm else (2, True)
+        pools = 2 if self._is_short else 3
+        self.conv5_stride, self.pool5_side = CELL * _POOL.stride ** (pools - 1), (settings.crop_size - 11) // CELL + 1
+        for _ in range(pools):
+            self.pool5_side = _POOL.output_size(self.pool5_side)
+
+        self.conv1 = nn.Conv2d(3, c3 if self._is_short else c1, 11, stride=CELL)
+        if not self._is_short:
+            self.conv2 = nn.Conv2d(c1, c2, 5, padding=2, groups=groups)
+            self.conv3 = nn.Conv2d(c2, c3, 3, padding=1, bias=bias)
+        self.conv4 = nn.Conv2d(c3, c4, 3, padding=1, groups=groups, bias=bias)
+        self.conv5 = nn.Conv2d(c4, c5, 3, padding=1, groups=groups, bias=bias)
+        self._add_dense_layers(c5 if self.has_batch_norm else c5 * self.pool5_side**2, topics)
+        self.norms = nn.ModuleList(map(nn.BatchNorm2d, settings.channels if self.has_batch_norm else ()))
+        self.to(memory_format=torch.channels_last)
+
+    def aligned_conv5(self, images: Tensor) -> Tensor:
+        """conv5 after ReLU, padded as Fast R-CNN pads it: cell i is centred on pixel i × `conv5_stride`."""
+        x = dict(self._convolutions(F.pad(images, [11 // 2] * 4), _ALIGNED_POOL))["conv5"]
+        return x if self.has_batch_norm else bias_relu_pool_lrn(x, _bias(self.conv5))
+
+    def _trunk(self, images: Tensor) -> Trunk:
+        x = yield from self._convolutions(images, _POOL)
+        if self.has_batch_norm:
+            return F.max_pool2d(x, *_POOL, ceil_mode=True)
+        return bias_relu_pool_lrn(x, _bias(self.conv5), _POOL)
+
+    def _for_fc6(self, pool5: Tensor) -> Tensor:
+        return pool5.mean((2, 3)) if self.has_batch_norm else pool5.flatten(1)
+
+    def _convolutions(self, images: Tensor, pool: Pool) -> Trunk:
+        """Returns conv5."""
+        yield "conv1", (x := self._conv1(images))
+        return (yield from self._with_batch_norm(x, pool) if self.has_batch_norm else self._as_in_caffe(x, pool))
+
+    def _conv1(self, images: Tensor) -> Tensor:
+        if images.shape[1] != PACKED_CHANNELS:
+            # Leave out the last pixels that no 11×11 window reaches, or padding would add a window.
+            height, width = (side - (side - 11) % CELL for side in images.shape[2:])
+            images = pack(images[:, :, :height, :width])
+        return convolve(images.to(self.conv1.weight.dtype), pack(self.conv1.weight))
+
+    def _as_in_caffe(self, x: Tensor, pool: Pool) -> Trunk:
+        """A convolution that is pooled gets its bias and ReLU in the pooling."""
+        yield "pool1", (x := bias_relu_pool_lrn(x, _bias(self.conv1), pool, lrn=True))
+        if not self._is_short:
+            yield "conv2", (x := _convolve(x, self.conv2))
+            yield "pool2", (x := bias_relu_pool_lrn(x, _bias(self.conv2), pool, lrn=True))
+            yield "conv3", (x := bias_relu_pool_lrn(_convolve(x, self.conv3), _bias(self.conv3)))
+        yield "conv4", (x := bias_relu_pool_lrn(_convolve(x, self.conv4), _bias(self.conv4)))
+        yield "conv5", (x := _convolve(x, self.conv5))
+        return x
+
+    def _with_batch_norm(self, x: Tensor, pool: Pool) -> Trunk:
+        yield "pool1", (x := self.norms[0](bias_relu_pool_lrn(x, _bias(self.conv1), pool)))
+        yield "conv2", (x := _convolve(x, self.conv2))
+        yield "pool2", (x := self.norms[1](bias_relu_pool_lrn(x, _bias(self.conv2), pool)))
+        for name, norm in zip(("conv3", "conv4", "conv5"), self.norms[2:], strict=True):
+            yield name, (x := norm(_convolve(x, getattr(self, name))).relu_())
+        return x
+
+
+def _convolve(x: Tensor, conv: nn.Conv2d) -> Tensor:
+    """Without the bias, which the next operator adds."""
+    return convolve(x, conv.weight, int(conv.padding[0]), conv.groups)
+
+
+def _bias(conv: nn.Conv2d) -> Tensor:
+    assert conv.bias is not None
+    return conv.bias

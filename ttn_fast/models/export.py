@@ -1,0 +1,136 @@
+"""`ttn export`: a MODEL's image side, for use without ttn-fast."""
+
+import json
+import logging
+import shutil
+import warnings
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ttn_fast.config.settings import IngestSettings
+from ttn_fast.errors import InputError
+from ttn_fast.kernels.crop_flip_normalise import MEAN_BGR
+from ttn_fast.models import plain
+from ttn_fast.models.bundle import WEIGHTS, load_network
+from ttn_fast.models.network import Network
+from ttn_fast.models.pretrained import PretrainedNet
+from ttn_fast.sources.pictures import SIDE
+from ttn_fast.storage.artefact import FORMAT_1, MANIFEST, Artefact
+from ttn_fast.storage.output import Plan, open_output
+from ttn_fast.utils.extras import require
+from ttn_fast.utils.files import PathLike, atomic, write_json
+
+_OUTPUTS = ("prob", "fc7", "fc6", "pool5")
+_OPSET = 18
+_MOST_ONNX_BYTES = 3 * 2**29  # beyond this, the exporter no longer writes one file
+
+
+def export_model(model: PathLike, out: PathLike, *, format: str = "onnx", overwrite: bool = False) -> dict[str, Any]:
+    """Write one ONNX file, or a folder that `torch.hub.load` opens. Both state their preprocessing."""
+    if format not in ("onnx", "torch"):
+        raise InputError(f"--format must be onnx or torch, not {format!r}.")
+    trained = Artefact.open(model, "model")
+    config = (_write_onnx if format == "onnx" else _write_torch)(trained, Path(out), overwrite)
+    facts = {key: config[key] for key in ("input", "outputs", "preprocessing", "measure")}
+    return {"format": format, "path": str(out)} | facts | trained.provenance
+
+
+def _write_torch(trained: Artefact, out: Path, overwrite: bool) -> dict[str, Any]:
+    with open_output(out, "export", overwrite, reads=[trained.path]) as output:
+        plan, config = Plan({}, {"model": trained.fingerprint}), _config(load_network(trained), trained)
+        if not output.up_to_date(plan):
+            shutil.copyfile(plain.__file__, output.staging / "hubconf.py")
+            trained.load(WEIGHTS, partial(shutil.copyfile, dst=output.staging / WEIGHTS))
+            write_json(output.staging / "config.json", config)
+            output.publish(plan, {})
+    return config
+
+
+def _write_onnx(trained: Artefact, out: Path, overwrite: bool) -> dict[str, Any]:
+    require("onnx", "--format onnx", "onnx", "onnxscript")
+    if out.is_dir():
+        raise InputError(f"--out {out} is a folder. Name the file to write, such as {out / 'model.onnx'}.")
+    if out.resolve() in [(trained.path / name).resolve() for name in (*trained.files, MANIFEST)]:
+        raise InputError(f"--out {out} is part of the model. Choose another.")
+    if out.exists() and not overwrite:
+        raise InputError(f"{out} exists. Choose another --out, or add --overwrite.")
+    if trained.files[WEIGHTS] > _MOST_ONNX_BYTES:
+        raise InputError(f"{trained.path} has over 1.5 GiB of weights, too much for one ONNX file. Use --format torch.")
+    network = load_network(trained)
+    config = _config(network, trained)
+    (standalone := plain.TextTopicNet(config)).load_state_dict(network.state_dict())
+
+    program = _traced(standalone)
+    program.model.doc_string = config["preprocessing"]
+    stated = {key: value for key, value in config.items() if key != "pretrained"}
+    program.model.metadata_props.update({"preprocessing": config["preprocessing"], "ttn-fast": json.dumps(stated)})
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with atomic(out) as temporary:
+        program.save(temporary, external_data=False)
+    return config
+
+
+class _EveryLayer(nn.Module):
+    def __init__(self, network: plain.TextTopicNet) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
+        return tuple(map(self.network.layers(pixels).__getitem__, _OUTPUTS))
+
+
+def _traced(network: plain.TextTopicNet) -> Any:
+    side, log = network.config["image_size"], logging.getLogger("torch.onnx")
+    level = log.level
+    log.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):  # torch's own deprecations
+            program: Any = torch.onnx.export(
+                _EveryLayer(network).eval(),
+                (torch.zeros(2, side, side, 3, dtype=torch.uint8),),
+                input_names=["pixels"],
+                output_names=_OUTPUTS,
+                dynamic_shapes=({0: "batch"},),
+                opset_version=_OPSET,
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        cause = str(error.__cause__ or error).strip().splitlines()[0]
+        raise InputError(f"torch cannot write this backbone as ONNX: {cause}. Use --format torch.") from None
+    finally:
+        log.setLevel(level)
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # stack traces, with this machine's paths
+    return program
+
+
+def _config(network: Network, trained: Artefact) -> dict[str, Any]:
+    settings, quality = network.settings, IngestSettings().quality
+    side, black = settings.image_size, torch.zeros(1, 3, settings.crop_size, settings.crop_size)
+    with torch.no_grad():
+        widths = {name: values.shape[1] for name, values in network.features_of(black, _OUTPUTS).items()}
+    squash = f" Squash that to {side}x{side}, bicubic." * (side != SIDE)
+    return {
+        "format": FORMAT_1,
+        "model": trained.fingerprint,
+        "input": {"name": "pixels", "dtype": "uint8", "shape": ["batch", side, side, 3]},
+        "outputs": {name: widths[name] for name in _OUTPUTS},
+        "preprocessing": (
+            f"Open the picture upright, as sRGB on white, and squash it to {side}x{side} (bicubic, antialiased, no "
+            f"crop). Give it as uint8 RGB, [batch, {side}, {side}, 3]. Cropping and normalising happen inside. "
+            f"For ttn-fast's very pixels, squash to {SIDE}x{SIDE} and pass through a 4:2:0 JPEG of quality {quality}."
+            + squash
+        ),
+        "measure": network.measure,
+        **{name.removeprefix("model."): value for name, value in settings.by_name().items()},
+        "stored_size": SIDE,
+        "jpeg_quality": quality,
+        "mean_bgr": MEAN_BGR,
+        "fc6_inputs": network.fc6.in_features,
+        "topics": network.fc8.out_features,
+        "pretrained": network.backbone.description if isinstance(network, PretrainedNet) else None,
+    }

@@ -1,0 +1,87 @@
+"""What every network shares: the dense layers over pool5, and what training and embedding ask of it.
+
+A network computes in the type of its weights. Mixed precision lowers those; biases, norms and fc8 stay in float32.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Iterator, Sequence
+from typing import Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ttn_fast.config.settings import ModelSettings, check_layer
+from ttn_fast.kernels.bias_relu_pool_lrn import bias_relu_pool_lrn
+from ttn_fast.kernels.dropout import dropout
+from ttn_fast.kernels.tensors import accumulator
+
+Trunk = Generator[tuple[str, Tensor], None, Tensor]  # yields the stages before pool5, and returns pool5
+
+
+class Network(nn.Module, ABC):
+    """Takes `[n, 3, h, w]` BGR images on a 0–255 scale less the mean, or those packed, and gives topic logits."""
+
+    step: Tensor
+    first_sample = 0  # this process's place in the whole batch, which dropout draws by
+
+    def __init__(self, settings: ModelSettings, seed: int, measure: str) -> None:
+        super().__init__()
+        self.settings, self.seed, self.measure = settings, seed, measure
+        # Dropout's clock. It advances by itself, so the network also trains in a user's own loop.
+        self.register_buffer("step", torch.tensor(0, device="cpu"), persistent=False)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return next(values for name, values in self.stages(images) if name == "prob")
+
+    def features(self, images: Tensor, layer: str) -> Tensor:
+        """`[n, d]` float32 activations, after ReLU. `prob` is the sigmoids: summing to 1 for KL, else in ±1."""
+        return self.features_of(images, [layer])[layer]
+
+    def features_of(self, images: Tensor, layers: Sequence[str]) -> dict[str, Tensor]:
+        """`features` of several layers from one pass, which stops at the last of them. Also takes `max5`."""
+        wanted, found = {layer if layer == "max5" else check_layer(layer) for layer in layers}, {}
+        for name, values in self.stages(images):
+            if name == "pool5" and "max5" in wanted:  # conv5's global maximum, as pool5's windows cover all of it
+                found["max5"] = values.amax((2, 3)).float()
+            if name in wanted:
+                found[name] = values.flatten(1).float()
+            if len(found) == len(wanted):
+                break
+        if (logits := found.get("prob")) is not None:
+            found["prob"] = F.logsigmoid(logits).softmax(1) if self.measure == "kl" else (logits / 2).tanh()
+        return found
+
+    def compute_in(self, dtype: torch.dtype) -> Self:
+        for name, parameter in self.named_parameters():
+            if parameter.ndim > 1 and not name.startswith(("fc8.", "backbone.")):
+                parameter.data = parameter.data.to(dtype)
+        return self
+
+    def _add_dense_layers(self, inputs: int, topics: int) -> None:
+        self.fc6 = nn.Linear(inputs, self.settings.hidden)
+        self.fc7 = nn.Linear(self.settings.hidden, self.settings.hidden)
+        self.fc8 = nn.Linear(self.settings.hidden, topics)
+
+    @abstractmethod
+    def _trunk(self, images: Tensor) -> Trunk: ...
+
+    @abstractmethod
+    def _for_fc6(self, pool5: Tensor) -> Tensor: ...
+
+    def stages(self, images: Tensor) -> Iterator[tuple[str, Tensor]]:
+        """Each layer's output in turn, computed as it is asked for. The last is the logits."""
+        x = yield from self._trunk(images)
+        yield "pool5", x
+        yield from self.dense_stages(x)
+
+    def dense_stages(self, pool5: Tensor) -> Iterator[tuple[str, Tensor]]:
+        x = self._for_fc6(pool5)
+        for name, layer, stream in (("fc6", self.fc6, 0), ("fc7", self.fc7, 1)):
+            x = bias_relu_pool_lrn(F.linear(x, layer.weight)[:, :, None, None], layer.bias).flatten(1)
+            yield name, x
+            if self.training:
+                x = dropout(x, self.settings.dropout, 2 * self.seed + stream, self.step, self.first_sample)
+        if self.training:
+            self.step += 1
+        yield "prob", self.fc8(accumulator(x))

@@ -1,1 +1,0 @@
-"""`ttn profile`: what limits training on this machine, and what to change."""

@@ -1,1 +1,0 @@
-"""A run → one HTML file with the paper's figures for it."""

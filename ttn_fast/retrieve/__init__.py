@@ -1,1 +1,0 @@
-"""INDEX → results: between texts, images and articles."""

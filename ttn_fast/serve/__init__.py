@@ -1,1 +1,0 @@
-"""INDEX → a search page and its JSON API."""

@@ -1,0 +1,111 @@
+"""One reader per format, and recognising which one a SOURCE needs."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any
+
+from ttn_fast.errors import InputError
+from ttn_fast.sources import (
+    coco,
+    delimited,
+    excel,
+    html_folder,
+    imageclef,
+    jsonl,
+    mediawiki,
+    pairs,
+    parquet,
+    rasiwasia,
+    texttopicnet,
+    webdataset,
+    wit,
+    zim,
+)
+from ttn_fast.sources.base import Reader, ReadOptions, Source
+from ttn_fast.storage.artefact import digest
+from ttn_fast.utils.files import MARKER, walk
+from ttn_fast.utils.log import logger
+
+# The first that recognises a source reads it, so the particular stand before the general.
+FILE_READERS: dict[str, Reader] = {
+    "zim": zim,
+    "mediawiki": mediawiki,
+    "webdataset": webdataset,
+    "texttopicnet": texttopicnet,
+    "rasiwasia": rasiwasia,
+    "coco": coco,
+    "wit": wit,
+    "parquet": parquet,
+    "xlsx": excel,
+    "jsonl": jsonl,
+    "csv": delimited,
+    "tsv": delimited,
+}
+FOLDER_READERS: dict[str, Reader] = {
+    "zim": zim,
+    "texttopicnet": texttopicnet,
+    "imageclef": imageclef,
+    "rasiwasia": rasiwasia,
+    "coco": coco,
+    "webdataset": webdataset,
+    "wit": wit,
+    "html": html_folder,
+    "markdown": html_folder,
+    "mediawiki": mediawiki,
+    "pairs": pairs,
+}
+_WAYS_OUT = {
+    **dict.fromkeys(
+        [".xls", ".xlsb", ".ods", ".numbers"], "Save the sheet as CSV in UTF-8 or as .xlsx, and give that."
+    ),
+    **dict.fromkeys([".html", ".htm", ".md"], "Give the folder that holds the pages and their pictures."),
+    **dict.fromkeys([".zip", ".7z", ".rar", ".gz", ".bz2", ".xz", ".zst"], "Unpack it first."),
+}
+
+
+def open_source(path: Path, options: ReadOptions, scratch: Path) -> Source:
+    if not (path.is_dir() or path.is_file()):
+        raise InputError(f"{path} is not a file or a folder. A source is read more than once, so save it first.")
+    readers, other_kind = (FOLDER_READERS, "file") if path.is_dir() else (FILE_READERS, "folder")
+    format, known = (options.format or _recognise(path, readers)).lower(), FILE_READERS | FOLDER_READERS
+    if format not in known:
+        raise InputError(f"--format {format} is unknown. Choose from {', '.join(known)}.")
+    if format not in readers:
+        raise InputError(f"{path} is not a {other_kind}, which the {format} format needs.")
+    with options.decoding(path):  # an unknown encoding is refused here, and not for each record
+        source = readers[format].source(path, options, scratch)
+    asked = [getattr(options, option.name) for option in fields(options) if option.compare]
+    return replace(source, fingerprint=digest([source.fingerprint, str(asked)]), pieces=_or_say_so(source.pieces, path))
+
+
+def _or_say_so(pieces: Iterable[Any], path: Path) -> Iterator[Any]:
+    """Among other sources, an empty one would pass unnoticed."""
+    is_empty = True
+    for piece in pieces:
+        is_empty = False
+        yield piece
+    if is_empty:
+        logger.warning(f"{path} holds no records.")
+
+
+def _recognise(path: Path, readers: dict[str, Reader]) -> str:
+    if (path / MARKER).exists() and not any(walk(path)):
+        raise InputError(
+            f"{path} is ttn-fast's own output, not a source. A corpus goes to `ttn topics` or `ttn embed`."
+        )
+    start = b""
+    if path.is_file():
+        with path.open("rb") as file:
+            start = file.read(4096)
+    for format, reader in readers.items():
+        if reader.recognises(path, start):
+            return format
+    if way_out := _WAYS_OUT.get(path.suffix.lower()):
+        raise InputError(f"{path} is in no format that ingest reads. {way_out}")
+    if not start:
+        raise InputError(f"{path} is empty. Download or export it again.")
+    raise InputError(
+        f"{path} is in no format that ingest reads: {', '.join(FILE_READERS | FOLDER_READERS)}. "
+        "Export or unpack it to one of those, or name its format with --format."
+    )

@@ -1,0 +1,196 @@
+"""The protocol of a reader: what it is told, what it gives, and how a change of its source is noticed."""
+
+import codecs
+import hashlib
+import json
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, Protocol, TextIO, TypeVar
+
+from ttn_fast.errors import InputError
+from ttn_fast.sources.pictures import SUFFIXES, Original
+from ttn_fast.utils.files import stamp, walk
+
+
+def fingerprint_files(folder: Path, files: Iterable[Path]) -> str:
+    """Of their names within `folder`, sizes and modification times."""
+    digest = hashlib.sha256()
+    for file in files:
+        digest.update(json.dumps([str(file.relative_to(folder)), *(stamp(file) or ())]).encode())
+    return digest.hexdigest()
+
+
+def fingerprint_folder(folder: Path) -> str:
+    return fingerprint_files(folder, (file for files in walk(folder) for file in files))
+
+
+def content_key(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:32]
+
+
+T = TypeVar("T")
+
+MAX_TEXT = 10_000_000  # characters in an article; Wikipedia's own limit is 2 MB
+MAX_RECORD = 2**27  # characters or bytes in one line, cell or member of an archive
+MAX_DEPTH = 16  # of a record's JSON or XML
+MAX_EXPANSION = 100  # of compressed data, beyond its first MAX_RECORD bytes
+PIECE_RECORDS, PIECE_BYTES = 128, 2**24
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """The fields that compare are part of a source's fingerprint."""
+
+    format: str | None = field(default=None, compare=False)
+    text_column: str | None = None
+    image_column: str | None = None
+    encoding: str | None = None
+    text_only: bool = field(default=False, compare=False)  # a manifest names it among the settings
+    images: Path | None = field(default=None, compare=False)  # the pictures of a table, a MediaWiki dump or COCO
+    language: str = field(default="en", compare=False)  # the setting ingest.language
+
+    @cached_property
+    def images_fingerprint(self) -> str:
+        """Taken once, for all the parts of a dump."""
+        folder = self.images or Path()
+        files = (file for files in walk(folder) for file in files if file.suffix.lower() in SUFFIXES)
+        return fingerprint_files(folder, files)
+
+    @contextmanager
+    def decoding(self, name: Path | str) -> Iterator[str]:
+        """The encoding to read `name` in. A failure to do so becomes a message."""
+        encoding = self.encoding or "utf-8"
+        try:
+            "a".encode(encoding)
+        except LookupError:
+            raise InputError(f"--encoding {encoding} is unknown. Examples: utf-8, utf-16, cp1252.") from None
+        try:
+            yield "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
+        except UnicodeError:
+            raise InputError(
+                f"{name} is not {self.encoding or 'UTF-8'} text. Save it as UTF-8, or name its encoding, "
+                "such as --encoding cp1252 or --encoding utf-16."
+            ) from None
+
+    @contextmanager
+    def open_text(self, path: Path) -> Iterator[TextIO]:
+        with self.decoding(path) as encoding, path.open(encoding=encoding) as file:
+            yield file
+
+
+@dataclass(frozen=True)
+class Dropped:
+    """A line of the drop log. A reason that starts with `malformed_` always counts towards `ingest.max_damaged`."""
+
+    kind: Literal["article", "image", "row", "file"]
+    name: str
+    source: str
+    reason: str
+    detail: str
+
+
+class Stored(NamedTuple):
+    """A picture inside an archive. It is fetched in a worker, and only if no picture with this `key` was before."""
+
+    key: str  # the same only for the same bytes, within one source
+    fetch: Callable[[], bytes]  # is pickled, and may raise `Unusable`
+
+
+class Missing(NamedTuple):
+    """Why a picture has no content, for the drop log."""
+
+    reason: str
+    detail: str
+
+
+@dataclass(frozen=True)
+class Picture:
+    name: str
+    content: Path | bytes | Stored | Missing
+    credit: dict[str, str] = field(default_factory=dict)  # image_url, license, artist; a url, if not its article's
+    original: Original = Original()  # noqa: RUF009  (a tuple)
+
+
+@dataclass(frozen=True)
+class Article:
+    name: str
+    source: str
+    text: str
+    pictures: Sequence[Picture]
+    url: str = ""
+
+    def dropped(self, reason: str, detail: str) -> Dropped:
+        images = "".join(f"; with it goes {picture.name}" for picture in self.pictures)
+        return Dropped("article", self.name, self.source, reason, detail + images)
+
+
+Item = Article | Dropped
+
+
+@dataclass(frozen=True)
+class Source:
+    """A source, cut into pieces of some hundred articles. A piece is the unit of parallel work, sharing and resuming.
+
+    Every process lists all the pieces, once, so that must be cheap and give the same pieces each time. Only those
+    that it still has to do go to `read`, on any thread or in a worker process. So `read`, the pieces and what it
+    yields are pickled: make it a `partial` of a module's function, and keep an open archive in a `functools.cache`.
+    """
+
+    fingerprint: str  # changes when the content does
+    pieces: Iterable[Any]
+    read: Callable[[Any], Iterable[Item]] | None = None  # None where a piece is a list of items already
+    piece_count: int | None = None  # for the progress bar, if it is known
+    is_site: bool = False  # its pictures were found in pages, so many may be missing, and one that repeats is a logo
+    advice: str = ""  # what to check, if too little of it is usable
+    grouping: str = ""  # the rule that made its articles, where format 1's gave others from the same records
+
+
+class Reader(Protocol):
+    """A module with these two functions."""
+
+    def recognises(self, path: Path, start: bytes) -> bool:
+        """`start` is a file's first 4,096 bytes, and empty for a folder."""
+
+    def source(self, path: Path, options: ReadOptions, scratch: Path) -> Source:
+        """Raises `InputError` if `path` cannot be used. `scratch` is an empty folder that lasts for this run."""
+
+
+def in_pieces(records: Iterable[T], size: Callable[[T], int] = lambda _: 0) -> Iterator[list[T]]:
+    """Lists of `PIECE_RECORDS`, or of fewer where their `size` in memory reaches `PIECE_BYTES`."""
+    piece: list[T] = []
+    held = 0
+    for record in records:
+        piece.append(record)
+        held += size(record)
+        if len(piece) == PIECE_RECORDS or held >= PIECE_BYTES:
+            yield piece
+            piece, held = [], 0
+    if piece:
+        yield piece
+
+
+def expands_too_far(packed: int, unpacked: int, times: int = MAX_EXPANSION) -> bool:
+    return unpacked > MAX_RECORD + times * packed
+
+
+def shards(path: Path, suffixes: tuple[str, ...]) -> list[Path]:
+    """A file itself, or a folder's files of these suffixes. A folder with loose pictures is no folder of shards."""
+    if not path.is_dir():
+        return [path]
+    found = []
+    for files in walk(path):
+        if any(file.suffix.lower() in SUFFIXES for file in files):
+            return []
+        found += [file for file in files if file.name.lower().endswith(suffixes) and file.is_file()]
+    return found
+
+
+def lines(path: Path, options: ReadOptions) -> Iterator[str]:
+    with options.open_text(path) as file:
+        while line := file.readline(MAX_RECORD):
+            if len(line) == MAX_RECORD:
+                raise InputError(f"{path} has a line of over {MAX_RECORD:,} characters. Write one record a line.")
+            yield line.removeprefix("\ufeff")  # files joined with `cat` keep each one's BOM

@@ -1,0 +1,154 @@
+"""An HTML page → its article's text and pictures, without what surrounds the article."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from ttn_fast.sources.markup import ICON_SIDE, PastLimit, tidy, without_back_matter
+
+if TYPE_CHECKING:
+    from selectolax.lexbor import LexborHTMLParser, LexborNode
+
+MAX_DEPTH, MAX_TAGS = 5_000, 2_000_000
+
+_KIWIX_FOOTER = 'div:has(> a.external[href*="creativecommons.org/licenses"])'
+_NOT_ARTICLE = f""":is(
+    script, style, svg, math, iframe, audio, video, button, select, textarea, dialog, rt,
+    [hidden]:not([hidden=until-found]), [style*="display:none"], [style*="display: none"], .sr-only,
+    nav, footer, aside:not(.portable-infobox), [role=navigation], [role=banner], [role=contentinfo], [role=search],
+    [role=complementary], .nav, .navbar, .navigation, .menu, .sidebar, .sphinxsidebar, .breadcrumb, .breadcrumbs, .toc,
+    .footer, .headerlink, #nav, #navigation, #menu, #sidebar, #toc, #footer, #comments,
+    .references, .reflist, .refbegin, .reference, .mw-ref, sup[id^=cite_ref], .footnotes, .footnote-ref,
+    [role=doc-endnotes], [role=doc-bibliography], [role=doc-noteref],
+    .navbox, .vertical-navbox, .succession-box, .hatnote, .ambox, .mbox-small, .sistersitebox, .side-box, .portalbox,
+    .asbox, .noprint, .catlinks, .printfooter, .mw-editsection, .mwe-math-element, .flagicon,
+    img[src*=fileicon-], img[data-file-type=audio], .zim-footer, {_KIWIX_FOOTER}
+):not(a.reference, span.reference)"""  # Sphinx calls its ordinary links references
+_HEADINGS = "h1, h2, h3, h4, h5, h6"
+_BLOCKS = (
+    f"{_HEADINGS}, p, div, br, hr, li, dt, dd, tr, pre, blockquote, figure, figcaption, caption, section, article, "
+    "header, summary, address, center"
+)
+_BREAK, _HEADING = "\u2029", "\ufdd0"  # in the source, a line break is only a space
+_NEVER_NESTED = "p|li|d[dt]|t[dhr]|option|w?br|hr|img|input|meta|link|source|area|col|path|circle|rect|line|polygon|use"
+_NESTING_TAG = re.compile(rf"<(/?)(?!(?:{_NEVER_NESTED})\b)([a-z]\w*)")
+_SRCSET_ENTRY = re.compile(r"([^\s,]\S*+)(?:(?<!,)\s+(\d{1,6}(?:\.\d+)?)[wx])?")
+
+
+@dataclass(frozen=True)
+class Figure:
+    addresses: list[str]  # of one picture, as written, the largest copy first
+    link: str  # where a click leads, which may be a larger copy still
+    original_size: tuple[int, int] | None  # MediaWiki says what its thumbnails were made from
+
+
+@dataclass(frozen=True)
+class Page:
+    title: str
+    text: str
+    figures: list[Figure]
+    url: str
+    base: str  # what addresses are relative to, if not the page
+
+
+def read_html(html: str) -> Page | None:
+    """None for a page that only redirects."""
+    from selectolax.lexbor import LexborHTMLParser
+
+    _check_limits(html)
+    document = LexborHTMLParser(html)
+    refresh = _attribute(document, "meta[http-equiv=refresh i]:not(noscript *)", "content")
+    if "url" in refresh.lower() or document.body is None:
+        return None
+    title = document.css_first("head > title") or document.css_first("h1")
+    name = " ".join(title.text().split()) if title else ""
+    url = _attribute(document, f"link[rel=canonical], {_KIWIX_FOOTER} > a[href*=oldid]", "href")
+    base = _attribute(document, "base[href]", "href")
+
+    article = _article(document.body)
+    _remove(article, _NOT_ARTICLE)
+    figures = [figure for image in article.css("img") if (figure := _figure(image))]
+    _remove(article, "noscript")  # its pictures count, but not its plea for JavaScript
+    return Page(name, _text(article), figures, url, base)
+
+
+def _check_limits(html: str) -> None:
+    if (tags := html.count("<")) > MAX_TAGS:
+        raise PastLimit(f"it has over {MAX_TAGS:,} tags")
+    if tags <= MAX_DEPTH:
+        return
+    unclosed: Counter[str] = Counter()
+    depth = 0
+    for closes, tag in _NESTING_TAG.findall(html.lower()):
+        step = -bool(unclosed[tag]) if closes else 1
+        unclosed[tag] += step
+        if (depth := depth + step) > MAX_DEPTH:
+            raise PastLimit(f"its elements are nested over {MAX_DEPTH:,} deep")
+
+
+def _attribute(document: LexborHTMLParser, selector: str, name: str) -> str:
+    node = document.css_first(selector)
+    return (node and node.attributes.get(name)) or ""
+
+
+def _article(body: LexborNode) -> LexborNode:
+    for selector in ("#mw-content-text", ":is(main, [role=main])", "article"):
+        if len(found := body.css(selector)) == 1:
+            return found[0]
+    _remove(body, ":is(header, #header, .header):not(article *, section *, table *)")
+    return body
+
+
+def _remove(root: LexborNode, selector: str) -> None:
+    for node in reversed(root.css(selector)):  # children go before their parents
+        if node.mem_id != root.mem_id:
+            node.decompose()
+
+
+def _figure(image: LexborNode) -> Figure | None:
+    written = {name: value.strip() for name, value in image.attributes.items() if value}
+    shown = _pixels(written, "width", "height")
+    if shown and max(shown) <= ICON_SIDE:
+        return None
+    # Until a script loads the picture, `src` holds a placeholder.
+    addresses = _largest_first(written.get("data-srcset", ""))
+    addresses += [written[name] for name in ("data-src", "data-lazy-src", "data-original") if name in written]
+    addresses += _largest_first(written.get("srcset", ""))
+    if "src" in written and not (addresses and written["src"].startswith("data:") and len(written["src"]) < 1000):
+        addresses.append(written["src"])
+    link = next(
+        (node.attrs.get("href") or "" for node in itertools.islice(_ancestors(image), 3) if node.tag == "a"), ""
+    )
+    original = _pixels(written, "data-file-width", "data-file-height")
+    return Figure(addresses, link, (original[0], original[1]) if len(original) == 2 else None) if addresses else None
+
+
+def _ancestors(node: LexborNode) -> Iterator[LexborNode]:
+    while parent := node.parent:
+        yield (node := parent)
+
+
+def _pixels(attributes: dict[str, str], *names: str) -> list[int]:
+    values = (attributes.get(name, "").removesuffix("px") for name in names)
+    return [int(value) for value in values if value.isdecimal() and len(value) < 9]
+
+
+def _largest_first(srcset: str) -> list[str]:
+    entries = sorted(_SRCSET_ENTRY.findall(srcset), key=lambda entry: -float(entry[1] or 1))
+    return [address.rstrip(",") for address, _ in entries]
+
+
+def _text(article: LexborNode) -> str:
+    for cell in article.css("td, th"):
+        cell.insert_before(" ")
+    for block in article.css(_BLOCKS):
+        block.insert_before(_BREAK)
+        block.insert_after(_BREAK)
+    for heading in article.css(_HEADINGS):
+        heading.insert_before(_HEADING * int(str(heading.tag)[1]))
+    return tidy(without_back_matter(article.text().split(_BREAK), _HEADING))

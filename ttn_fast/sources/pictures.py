@@ -1,0 +1,174 @@
+"""The one way that a user's picture is opened: as a browser shows it on a white page, squashed to 256×256."""
+
+import functools
+import io
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
+
+from ttn_fast.config.settings import IngestSettings
+from ttn_fast.sources.pillow_limits import own_limits
+
+SIDE = 256
+MAX_PIXELS = 210_000_000  # phones take photographs of 200 million
+SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".gif", ".webp", ".bmp", ".tif", ".tiff", ".avif"}
+# Taken for pictures, so that they are reported as unreadable and not passed over in silence.
+UNREAD_SUFFIXES = (".heic", ".heif", ".svg", ".jxl")
+SUFFIXES |= set(UNREAD_SUFFIXES)
+
+_FORMATS = ["JPEG", "PNG", "GIF", "WEBP", "BMP", "TIFF", "AVIF"]  # not EPS and its like, which run programs
+_ICON_PIXELS = 32
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+Image.init()  # plug-ins register themselves, which must not race between threads
+
+
+class Unusable(Exception):
+    """Why a picture cannot be used: a short `reason` to count by, and the `detail`."""
+
+    def __init__(self, reason: str, detail: str) -> None:
+        super().__init__(f"{reason.replace('_', ' ')} ({detail})")
+        self.reason, self.detail = reason, detail
+
+
+class Original(NamedTuple):
+    """What is known of the picture that a thumbnail was made from. The filters judge by this, where it is given."""
+
+    format: str | None = None  # as Pillow names it: "JPEG", "PNG", …
+    size: tuple[int, int] | None = None
+
+
+_NO_FILTERS, _ITSELF = IngestSettings(), Original()
+
+
+def original_format(name: str) -> str | None:
+    """By the name of a file or of its thumbnail, which adds a suffix: `A.svg.png`, `B.jpg.webp`."""
+    *_, inner, outer = ("", "", *(f".{part}" for part in name.lower().split(".")[1:]))
+    suffix = inner if inner in SUFFIXES else outer
+    return "SVG" if suffix == ".svg" else Image.EXTENSION.get(suffix)
+
+
+def is_icon(source: Path | bytes) -> bool:
+    """By its header. A picture that cannot be opened is none, so that it is reported."""
+    try:
+        with _opened(source) as image:
+            return max(image.size) <= _ICON_PIXELS
+    except Exception:
+        return False
+
+
+def pack_picture(source: Path | bytes, settings: IngestSettings = _NO_FILTERS, original: Original = _ITSELF) -> bytes:
+    """The picture as a corpus stores it."""
+    return as_stored(open_picture(source, settings, original), settings.quality)
+
+
+def as_stored(picture: Image.Image, quality: int) -> bytes:
+    """A baseline 4:2:0 JPEG, which every hardware decoder takes."""
+    picture.save(packed := io.BytesIO(), "JPEG", quality=quality, subsampling="4:2:0", comment=b"")
+    return packed.getvalue()
+
+
+def open_picture(
+    source: Path | bytes, settings: IngestSettings = _NO_FILTERS, original: Original = _ITSELF, longest: int = 0
+) -> Image.Image:
+    """Raises `Unusable` for a picture that is missing, damaged, or filtered out by `settings`.
+
+    With `longest` it is not squashed, but keeps its shape within that many pixels a side.
+    """
+    try:
+        if isinstance(source, Path) and not stat.S_ISREG(source.stat().st_mode):
+            raise Unusable("missing_image", f"{source} is not a file")
+        with _opened(source) as image:
+            _check(image, settings, original)
+            scale = min(longest / max(image.size), 1)
+            width, height = (max(round(side * scale), 1) if longest else SIDE for side in image.size)
+            image.draft(None, (width, height))
+            image.load()
+            return _as_shown(image, (width, height))
+    except Unusable:
+        raise
+    except (FileNotFoundError, NotADirectoryError):
+        raise Unusable("missing_image", f"no file {source!s}") from None
+    except UnidentifiedImageError:
+        raise Unusable("unreadable_image", f"its content is none of {', '.join(_FORMATS)}") from None
+    except Image.DecompressionBombError as error:
+        raise Unusable("image_too_large", str(error)) from None
+    except Exception as error:  # on damaged data, decoders raise almost any type
+        raise Unusable("unreadable_image", str(error)) from None
+
+
+@contextmanager
+def _opened(source: Path | bytes) -> Iterator[Image.Image]:
+    file = io.BytesIO(source) if isinstance(source, bytes) else source
+    with own_limits(MAX_PIXELS), Image.open(file, formats=_FORMATS) as image:
+        yield image
+
+
+def _check(image: Image.Image, settings: IngestSettings, original: Original) -> None:
+    format, (width, height) = original.format or image.format, original.size or image.size
+    if settings.jpeg_only and format not in ("JPEG", "MPO"):
+        raise Unusable("image_not_jpeg", f"{format}, and ingest.jpeg_only is set")
+    if min(width, height) < settings.min_side:
+        raise Unusable("image_too_small", f"{width}×{height} is under ingest.min_side, {settings.min_side}")
+
+
+def _as_shown(image: Image.Image, size: tuple[int, int]) -> Image.Image:
+    turn, profile = _turn(image), image.info.get("icc_profile")
+    if image.mode.startswith("I") or image.mode == "F":
+        image = _to_eight_bits(image)
+    grey = image.mode in ("1", "L", "LA")
+    if image.has_transparency_data:
+        image = image.convert("LA" if grey else "RGBA")  # resizing these weighs each colour by its opacity
+    elif image.mode not in ("L", "RGB", "CMYK"):
+        image = image.convert("L" if grey else "RGB")
+
+    image = image.resize(size, Image.Resampling.BICUBIC, reducing_gap=3)
+    if image.mode in ("LA", "RGBA"):
+        page = Image.new(image.mode[:-1], image.size, "white")
+        page.paste(image, mask=image)
+        image = page
+    to_srgb = _colour_transform(profile, image.mode) if isinstance(profile, bytes) else None
+    image = to_srgb.apply(image) if to_srgb else image.convert("RGB")
+    return image if turn is None else image.transpose(turn)
+
+
+def _turn(image: Image.Image) -> Image.Transpose | None:
+    try:
+        return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # a browser shows a picture with broken EXIF as it is stored
+        return None
+
+
+def _to_eight_bits(image: Image.Image) -> Image.Image:
+    """Pillow's own conversion clips 16-bit and float greys instead of scaling them."""
+    levels = np.asarray(image)
+    white = 1 if image.mode == "F" else 65535
+    grey = Image.fromarray(
+        (np.nan_to_num(levels.astype(np.float32) * (255 / white)).clip(0, 255) + 0.5).astype(np.uint8)
+    )
+    if "transparency" in image.info:
+        grey.putalpha(Image.fromarray(levels != image.info["transparency"]))
+    return grey
+
+
+@functools.lru_cache(maxsize=32)
+def _colour_transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
+    try:
+        return ImageCms.buildTransform(
+            io.BytesIO(profile), ImageCms.createProfile("sRGB"), mode, "RGB", flags=ImageCms.Flags.NOCACHE
+        )
+    except ImageCms.PyCMSError:  # a browser ignores a broken profile too
+        return None

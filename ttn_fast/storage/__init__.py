@@ -1,0 +1,1 @@
+"""Results on disk: manifests, publishing, writers, and the resumable job."""

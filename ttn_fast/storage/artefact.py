@@ -1,0 +1,256 @@
+"""An artefact is a folder of open formats with a manifest, which is written last. See docs/formats.md."""
+
+import hashlib
+import json
+import os
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field, fields
+from functools import partial, reduce
+from pathlib import Path
+from typing import Any, Literal, Self, TypeVar
+
+from ttn_fast.errors import InputError
+from ttn_fast.utils.files import MARKER, PathLike, write_json
+
+T = TypeVar("T")
+Kind = Literal["corpus", "targets", "model", "index", "profile", "export"]
+# How much of each file is compared with the manifest. `quick` reads a small file whole, and a large one's two ends.
+# `fast` reads it all, and takes its checksum of sums where `whole` takes its SHA-256.
+Check = Literal["size", "quick", "fast", "whole"]
+
+FORMAT = 2
+FORMAT_1 = 1  # what a file says whose layout is still the first, so that its bytes and its readers stay the same
+MANIFEST = "manifest.json"
+INCOMING = ".ttn-incoming"  # holds the files of a published result until each has been moved to its place
+SMALL_FILE, _END_BYTES = 2**24, 4096
+_SUMMED_BYTES, _CHUNK_BYTES = 4096, 2**20
+MADE_BY = {
+    "corpus": "ttn ingest",
+    "targets": "ttn topics",
+    "model": "ttn train",
+    "export": "ttn export",
+    "index": "ttn embed",
+    "profile": "ttn profile",
+}
+
+
+class DamagedRecord(InputError):
+    """A JSON file whose checksum does not hold."""
+
+
+@dataclass(frozen=True)
+class Artefact:
+    """A finished folder and its manifest."""
+
+    path: Path
+    kind: Kind
+    fingerprint: str
+    settings: dict[str, Any]
+    inputs: dict[str, dict[str, str]]
+    summary: dict[str, Any]
+    files: dict[str, int]  # name → size
+    sha256: dict[str, str] = field(default_factory=dict)  # a file without one is checked by its size
+    ends_crc32: dict[str, int] = field(default_factory=dict)
+    sums_crc32: dict[str, int] = field(default_factory=dict)  # format 1 has none
+
+    @classmethod
+    def open(cls, path: PathLike, kind: Kind, check: Check = "quick") -> Self:
+        return undisturbed(Path(path), lambda: cls._open(Path(path), kind, check))
+
+    @classmethod
+    def _open(cls, path: Path, kind: Kind, check: Check) -> Self:
+        if not locate(path, MANIFEST).is_file():
+            raise InputError(_why_absent(path, kind))
+        artefact = cls.read_manifest(path)
+        if artefact.kind != kind:
+            raise InputError(
+                f"{path} holds the output of `{MADE_BY[artefact.kind]}`. Give the {kind} that `{MADE_BY[kind]}` wrote."
+            )
+        artefact._refuse(artefact.damage(check))
+        return artefact
+
+    @classmethod
+    def read_manifest(cls, path: Path) -> Self:
+        """Keys that a later release has added are passed over."""
+        manifest = read_sealed(locate(path, MANIFEST), f"Restore it, or make {path} again.")
+        if manifest.get("kind") not in MADE_BY:
+            raise InputError(f"{path} holds a kind of result that this ttn-fast does not know. Upgrade ttn-fast.")
+        return cls(path, **{key.name: manifest[key.name] for key in fields(cls) if key.name in manifest})
+
+    @property
+    def provenance(self) -> dict[str, str]:
+        """What every result from a MODEL carries: the name of its `pretrained` backbone, if it has one."""
+        return {"pretrained": self.summary["pretrained"]} if "pretrained" in self.summary else {}
+
+    def file(self, name: str) -> Path:
+        return locate(self.path, name)
+
+    def damage(self, check: Check) -> str:
+        """What is wrong with its files, if anything."""
+        return next(filter(None, (self._damage_of(name, check) for name in self.files)), "")
+
+    def checked_file(self, name: str) -> Path:
+        """For a file that is read whole, however large, and perhaps long after the folder was opened."""
+        if Artefact.open(self.path, self.kind, "size").fingerprint != self.fingerprint:
+            raise InputError(f"{self.path} has been replaced since it was opened. Open it again.")
+        self._refuse(self._damage_of(name, "fast"))
+        return self.file(name)
+
+    def load(self, name: str, read: Callable[[Path], T]) -> T:
+        """What `read` makes of the checked file. It is never that of a result that has replaced this one."""
+        return undisturbed(self.path, lambda: read(self.checked_file(name)))
+
+    def check_content(self, name: str, content: memoryview) -> None:
+        """For a file that is mapped already, and whose name may be another file's by now."""
+        if not self._matches(name, [content]):
+            self._refuse(f"{self.file(name)} is damaged or edited")
+
+    def input(self, kind: Kind) -> "Artefact":
+        """The artefact that this one was made from, refused if it has changed since."""
+        if not (link := self.inputs.get(kind)):
+            raise InputError(f"{self.path} was imported, so it has no {kind}. Give a model that `ttn train` wrote.")
+        path = Path(os.path.normpath(self.path.resolve() / link["path"]))
+        if not path.exists():
+            raise InputError(f"{self.path} needs its {kind} at {path}, which is gone. Move the two folders together.")
+        source = Artefact.open(path, kind)
+        if source.fingerprint != link["fingerprint"]:
+            again = MADE_BY[self.kind]
+            raise InputError(
+                f"The {kind} {path} has changed since {self.path} was made from it, so they don't belong together. "
+                f"Run `{again}` again, with --overwrite."
+            )
+        return source
+
+    def _damage_of(self, name: str, check: Check) -> str:
+        if not (file := self.file(name)).is_file():
+            return f"{file} is missing"
+        if (size := file.stat().st_size) != self.files[name]:
+            return f"{file} is cut off or changed: it has {size:,} bytes, not {self.files[name]:,}"
+        if check == "size" or name not in self.sha256:
+            return ""
+        if check == "fast":
+            is_same = self._matches(name, _chunks(file))
+        elif check == "whole" or size <= SMALL_FILE:
+            is_same = content_hash(file) == self.sha256[name]
+        else:
+            is_same = ends_checksum(file) == self.ends_crc32[name]
+        return "" if is_same else f"{file} is damaged or edited"
+
+    def _matches(self, name: str, chunks: Iterable[bytes | memoryview]) -> bool:
+        if name in self.sums_crc32:
+            return reduce(_add_sums, chunks, 0) == self.sums_crc32[name]
+        sha256 = hashlib.sha256()
+        for chunk in chunks:
+            sha256.update(chunk)
+        return sha256.hexdigest() == self.sha256[name]
+
+    def _refuse(self, damage: str) -> None:
+        if damage:
+            command = MADE_BY[self.kind] if "caffemodel" not in self.inputs else "ttn import"
+            raise InputError(f"{damage}. Copy it again, or run `{command} --overwrite`.")
+
+
+def locate(folder: Path, name: str) -> Path:
+    """Where a file lies now, even if a publish is under way or was killed."""
+    return incoming if (incoming := folder / INCOMING / name).exists() else folder / name
+
+
+def undisturbed(folder: Path, read: Callable[[], T]) -> T:
+    """Readers take no lock, so `read` is repeated if a publish has changed the folder meanwhile."""
+    while True:
+        before = _publishing_state(folder)
+        try:
+            result = read()
+        except (InputError, OSError):
+            if _publishing_state(folder) == before:
+                raise
+        else:
+            if _publishing_state(folder) == before:
+                return result
+
+
+def _publishing_state(folder: Path) -> list[object]:
+    state: list[object] = []
+    with suppress(OSError):
+        state += sorted((folder / INCOMING).iterdir())
+    with suppress(OSError):
+        manifest = (folder / MANIFEST).stat()
+        state += [manifest.st_ino, manifest.st_mtime_ns]
+    return state
+
+
+def write_sealed(file: Path, record: dict[str, Any]) -> None:
+    """JSON that carries the format's version and its own checksum."""
+    write_json(file, {"format": FORMAT, **record, "checksum": digest(record)})
+
+
+def read_sealed(file: Path, way_out: str) -> dict[str, Any]:
+    try:
+        record = json.loads(file.read_bytes())
+        version = record.pop("format")
+        is_newer, is_whole = version > FORMAT, record.pop("checksum", None) == digest(record) and version >= 1
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        is_newer = is_whole = False
+    if is_newer:
+        raise newer_format(file, version)
+    if not is_whole:
+        raise DamagedRecord(f"{file} is damaged, edited or not ttn-fast's. {way_out}")
+    return record
+
+
+def newer_format(file: Path, version: int) -> InputError:
+    return InputError(f"{file} has format {version}, and this ttn-fast reads up to {FORMAT}. Upgrade ttn-fast.")
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def content_hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def checksums(path: Path) -> tuple[str, int]:
+    """Its SHA-256 and its checksum of sums, from one reading."""
+    sha256, sums = hashlib.sha256(), 0
+    for chunk in _chunks(path):
+        sha256.update(chunk)
+        sums = _add_sums(sums, chunk)
+    return sha256.hexdigest(), sums
+
+
+def _add_sums(checksum: int, chunk: bytes | memoryview) -> int:
+    """The CRC-32 of each 4 KiB's sum of 64-bit words, and then of the odd bytes at the end.
+
+    It runs at the speed of memory. SHA-256, or a CRC of every byte, would take much of a search's time.
+    """
+    import numpy as np
+
+    end = len(chunk) - len(chunk) % _SUMMED_BYTES
+    sums = np.frombuffer(chunk, "<u8", end // 8).reshape(-1, _SUMMED_BYTES // 8).sum(axis=1)
+    return zlib.crc32(chunk[end:], zlib.crc32(sums.astype("<u8").data, checksum))
+
+
+def _chunks(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        yield from iter(partial(file.read, _CHUNK_BYTES), b"")
+
+
+def ends_checksum(path: Path) -> int:
+    """Shows a changed header, and a copy that was given its full size first and then stopped."""
+    with path.open("rb") as file:
+        head = file.read(_END_BYTES)
+        file.seek(-len(head), os.SEEK_END)
+        return zlib.crc32(head + file.read())
+
+
+def _why_absent(path: Path, kind: Kind) -> str:
+    if (path / kind / MANIFEST).is_file():
+        return f"{path} is not the {kind} itself. Did you mean {path / kind}?"
+    if (path / MARKER).exists():
+        return f"{path} is unfinished: it has no {MANIFEST}. Run the command that writes it again."
+    problem = f"has no {MANIFEST}" if path.exists() else "does not exist"
+    return f"{path} {problem}. Give the folder that `{MADE_BY[kind]}` wrote."

@@ -1,0 +1,248 @@
+"""Writing an artefact: the rules of `--out`, which every command shares."""
+
+import os
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ttn_fast.config import completed
+from ttn_fast.errors import InputError
+from ttn_fast.storage.artefact import (
+    INCOMING,
+    MADE_BY,
+    MANIFEST,
+    Artefact,
+    Kind,
+    checksums,
+    digest,
+    ends_checksum,
+    read_sealed,
+    write_sealed,
+)
+from ttn_fast.utils.files import MARKER, PathLike, naming_full_disk, sync, sync_folder
+from ttn_fast.utils.log import logger
+from ttn_fast.utils.parallel import map_ahead
+
+if TYPE_CHECKING:
+    from filelock import BaseFileLock
+
+_LOCK = ".ttn-lock"
+_STAGING = ".ttn-partial"
+_WAY_OUT = "Choose another --out, or add --overwrite."
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Everything that decides an artefact's content."""
+
+    settings: dict[str, Any]
+    inputs: dict[str, str]  # name → fingerprint
+    links: dict[str, Path] = field(default_factory=dict, compare=False)  # where those that are artefacts lie
+
+    @classmethod
+    def of(cls, artefact: Artefact) -> "Plan":
+        return cls(artefact.settings, {name: link["fingerprint"] for name, link in artefact.inputs.items()})
+
+    def differences(self, earlier: "Plan") -> list[str]:
+        """Compare plans by this, and not by `==`: an earlier release's may lack a setting."""
+        changed = [name for name in self.inputs | earlier.inputs if self.inputs.get(name) != earlier.inputs.get(name)]
+        was = completed(earlier.settings)
+        return [f"its {name} changed" for name in changed] + [
+            f"{name} was {was.get(name)} and is now {value}"
+            for name, value in self.settings.items()
+            if was.get(name) != value
+        ]
+
+
+@dataclass(frozen=True)
+class Output:
+    """A locked output folder. Write files into `staging`, then `publish` them."""
+
+    path: Path
+    kind: Kind
+    overwrite: bool
+    previous: Artefact | None
+    shared_lock: "BaseFileLock | None" = None
+
+    @property
+    def staging(self) -> Path:
+        return self.path / _STAGING
+
+    @contextmanager
+    def beside_others(self) -> Iterator[None]:
+        """Let the other processes of a shared output in meanwhile. They may clear `staging`."""
+        if self.shared_lock:
+            self.shared_lock.release()
+        try:
+            yield
+        finally:
+            if self.shared_lock:
+                self.shared_lock.acquire()
+
+    def up_to_date(self, plan: Plan) -> Artefact | None:
+        """The result that is already there, if it is whole and of this plan. Any other needs `overwrite`."""
+        if self.previous is None:
+            return None
+        problems = plan.differences(Plan.of(self.previous))
+        if damage := self.previous.damage("whole" if self.overwrite and not problems else "quick"):
+            problems.append(damage)
+        if problems:
+            self.refuse_unless_overwriting(problems)
+            return None
+        logger.info(f"{self.path} is up to date.")
+        inputs = self._inputs(plan)
+        if all(inputs[name] == self.previous.inputs.get(name) for name in plan.links):
+            return self.previous
+        return _seal(replace(self.previous, inputs=inputs), self.path)  # an input has been renamed
+
+    def refuse_unless_overwriting(self, problems: Sequence[str]) -> None:
+        if not self.overwrite:
+            raise InputError(f"{self.path} holds another result: {'; '.join(problems)}. {_WAY_OUT}")
+
+    def publish(self, plan: Plan, summary: dict[str, Any], files: Sequence[Path] = ()) -> Artefact:
+        """Replace the result by the staged files, or by `files`, which are all that one folder within `path` holds.
+
+        One rename of that folder is the switch: readers follow it at once, and nothing old changes before it.
+        """
+        staged = files or sorted(self.staging.iterdir())
+        self._spare_users_files(staged)
+        sizes, hashes, ends, sums = {}, {}, {}, {}
+        for file, both in zip(staged, map_ahead(_sync_and_hash, staged), strict=True):
+            hashes[file.name], sums[file.name] = both
+            sizes[file.name], ends[file.name] = file.stat().st_size, ends_checksum(file)
+        about = self._fingerprint(plan, hashes), plan.settings, self._inputs(plan), summary
+        artefact = Artefact(self.path, self.kind, *about, sizes, hashes, ends, sums)
+        folder = next((file.parent for file in staged if file.parent != self.path), self.staging)
+        _seal(artefact, folder)
+        sync_folder(folder)
+        folder.rename(self.path / INCOMING)
+        _move_in(self.path)
+        return artefact
+
+    def _fingerprint(self, plan: Plan, hashes: dict[str, str]) -> str:
+        """It covers the artefacts that this one is made from, so whatever depends on this one depends on those too.
+
+        A result that is only mended keeps its fingerprint, which format 1 took without them.
+        """
+        if self.previous and self.previous.sha256 == hashes and not plan.differences(Plan.of(self.previous)):
+            return self.previous.fingerprint
+        return digest([plan.settings, *hashes.items(), *(plan.inputs[name] for name in plan.links)])
+
+    def _spare_users_files(self, staged: Sequence[Path]) -> None:
+        if self.previous and not self.overwrite:
+            for place in (self.path / file.name for file in staged if file.name not in self.previous.files):
+                if os.path.lexists(place):
+                    raise InputError(f"{place} is not ttn-fast's, and the new result needs its name. Rename it.")
+
+    def _inputs(self, plan: Plan) -> dict[str, dict[str, str]]:
+        inputs = {name: {"fingerprint": fingerprint} for name, fingerprint in plan.inputs.items()}
+        for name, path in plan.links.items():
+            inputs[name]["path"] = Path(os.path.relpath(path.resolve(), self.path.resolve())).as_posix()
+        return inputs
+
+
+@contextmanager
+def open_output(
+    out: PathLike, kind: Kind, overwrite: bool, reads: Sequence[Path], shared: bool = False
+) -> Iterator[Output]:
+    """Claim `out`. A failure leaves what was there, and `overwrite` leaves files of other names alone.
+
+    If it is `shared`, wait for the process that holds it.
+    """
+    path = Path(out)
+    for source in reads:
+        if source.resolve().is_relative_to(path.resolve()):
+            raise InputError(f"--out {path} holds the input {source}. Choose a folder of its own.")
+    with naming_full_disk(path), _locked(path, wait=shared) as lock:
+        _move_in(path)  # a run may have been killed while it published
+        before = _names(path)
+        output = Output(path, kind, overwrite, _previous(path, kind, overwrite), lock if shared else None)
+        try:
+            if _marked(path) != kind:
+                (path / MARKER).write_text(kind)
+            shutil.rmtree(output.staging, ignore_errors=True)  # left by a run that was killed
+            output.staging.mkdir()
+            yield output
+        finally:
+            _move_in(path)
+            shutil.rmtree(output.staging, ignore_errors=True)
+            if _names(path) - before == {MARKER}:  # nothing came of it
+                (path / MARKER).unlink()
+
+
+@contextmanager
+def _locked(path: Path, wait: bool) -> Iterator["BaseFileLock"]:
+    """Make the folder and keep other runs out of it. Folders that stay empty go again."""
+    from filelock import FileLock, Timeout
+
+    new_folders = [folder for folder in (path, *path.parents) if not folder.exists()]
+    lock = FileLock(path / _LOCK, timeout=-1 if wait else 0)
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout:
+        raise InputError(f"Another run is writing {path}. Wait for it, or choose another --out.") from None
+    except OSError as error:
+        raise InputError(f"Cannot make the folder {path}: {error.strerror}. Choose another --out.") from None
+    try:
+        yield lock
+    finally:
+        lock.release()
+        with suppress(OSError):
+            if not (path / MARKER).exists():
+                (path / _LOCK).unlink(missing_ok=True)
+            for folder in new_folders:
+                folder.rmdir()
+
+
+def _move_in(path: Path) -> None:
+    """Finish a publish, from wherever it stopped. The old manifest goes last, as it alone says what may be removed."""
+    if not (incoming := path / INCOMING).exists():
+        return
+    if (incoming / MANIFEST).exists():
+        sync_folder(path)
+        with suppress(FileNotFoundError, InputError):
+            old, new = (read_sealed(folder / MANIFEST, "")["files"] for folder in (path, incoming))
+            for name in old.keys() - new.keys():
+                (path / Path(name).name).unlink(missing_ok=True)
+        for file in sorted(incoming.glob("[!.]*"), key=lambda file: (file.name == MANIFEST, file)):
+            file.replace(path / file.name)
+        sync_folder(path)
+    shutil.rmtree(incoming)
+
+
+def _previous(path: Path, kind: Kind, overwrite: bool) -> Artefact | None:
+    """The finished artefact in `path`, if any. Refuses a folder that holds something else."""
+    previous, names, problem = None, _names(path), ""
+    if MANIFEST in names:
+        try:
+            previous = Artefact.read_manifest(path)
+            problem = "" if previous.kind == kind else f"{path} holds the output of `{MADE_BY[previous.kind]}`."
+        except InputError as error:
+            problem = str(error)
+    elif names - {MARKER} and _marked(path) != kind:
+        problem = f"{path} is not empty."
+    if problem and not overwrite:
+        raise InputError(f"{problem} {_WAY_OUT}")
+    return previous
+
+
+def _marked(path: Path) -> str:
+    return (path / MARKER).read_text(errors="replace") if (path / MARKER).exists() else ""
+
+
+def _names(path: Path) -> set[str]:
+    return {entry.name for entry in path.iterdir()} - {_LOCK, ".DS_Store"}
+
+
+def _seal(artefact: Artefact, folder: Path) -> Artefact:
+    write_sealed(folder / MANIFEST, {key: value for key, value in vars(artefact).items() if key != "path"})
+    return artefact
+
+
+def _sync_and_hash(path: Path) -> tuple[str, int]:
+    sync(path)
+    return checksums(path)

@@ -1,0 +1,1 @@
+"""Devices, logging, threads and files."""
