@@ -50,14 +50,15 @@ def failures(device: torch.device) -> dict[str, str]:
         _failures[device] = {source: result.problem for source, result in results.items() if result.problem}
         for source, problem in _failures[device].items():
             logger.warning(
-                f"The CUDA kernel {source} failed its self-test ({problem}), so PyTorch's operators run in its place."
+                f"The CUDA kernel {source} failed its self-test ({problem}), so PyTorch's operators run in its place. "
+                f"To test it again, delete {selftest.folder()}."
             )
     return _failures[device]
 
 
-def launch_untested(device: torch.device) -> None:
-    """For the self-tests themselves."""
-    _failures[device] = {}
+def assume_failures(device: torch.device, sources: Sequence[str]) -> None:
+    """For a self-test's own process, which must not start another."""
+    _failures[device] = dict.fromkeys(sources, "it failed in the parent process")
 
 
 def is_traced() -> bool:

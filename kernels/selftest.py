@@ -7,6 +7,7 @@ import functools
 import json
 import os
 import pkgutil
+import signal
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -32,7 +33,7 @@ _SECONDS = 120  # for a child, which takes a few unless it hangs
 class Result(NamedTuple):
     problem: str = ""  # empty if it passed
     measured: Any = None
-    is_final: bool = True  # false if the GPU was busy or full, which says nothing about the code
+    is_final: bool = True  # false if the GPU or the disk was busy or full, which says nothing about the code
 
 
 def results(what: str, tests: Mapping[str, Test], device: torch.device) -> dict[str, Result]:
@@ -109,6 +110,7 @@ def _in_a_child(tests: Mapping[str, Test], device: torch.device) -> Iterator[tup
 def _run(device: torch.device, tests: Sequence[Test]) -> None:
     report = os.fdopen(os.dup(sys.stdout.fileno()), "w", buffering=1)
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # libraries print too
+    signal.alarm(2 * _SECONDS)  # in case its parent is killed while a kernel hangs
     if device.type == "cuda":
         torch.cuda.set_device(device)
     torch.zeros(1, device=device)
@@ -118,7 +120,7 @@ def _run(device: torch.device, tests: Sequence[Test]) -> None:
             result = Result("", pkgutil.resolve_name(function)(device, *arguments))
         except Exception as error:
             cause = str(error).strip().partition("\n")[0]
-            result = Result(f"{type(error).__name__}: {cause}", None, not is_out_of_memory(error))
+            result = Result(f"{type(error).__name__}: {cause}", None, not (isinstance(error, OSError) or is_out_of_memory(error)))
         print(json.dumps(result), file=report)
         if result.problem:
             break

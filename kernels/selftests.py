@@ -27,7 +27,7 @@ _Case = tuple[str, Callable, Callable, _Run]  # its name, our operator, the refe
 
 def errors(device: torch.device, source: str, batch: int = 8) -> dict[str, float]:
     """Of the kernels in csrc/`source`.cu, in every type. Raises if one is wrong."""
-    cuda.launch_untested(device)
+    cuda.assume_failures(device, [])
     torch.manual_seed(0)
     found = {}
     for precision, dtype in DTYPES.items():

@@ -17,7 +17,6 @@ from safetensors.torch import load_file
 import ttn_fast
 from checks import Bench, Skipped
 from ttn_fast.data.decoders import NAMES, missing, timings
-from ttn_fast.data.decoders.selftests import MOST_DIFFERENCE
 from ttn_fast.kernels import cuda, selftests
 from ttn_fast.kernels.selftest import at_most
 from ttn_fast.text.targets import Targets
@@ -50,8 +49,8 @@ def first_use(bench: Bench) -> dict[str, Any]:
     return {name: round(result.measured) for name, result in decoders.items()}
 
 
-def loaders(bench: Bench) -> dict[str, float]:
-    """The worst picture's mean difference from the `cpu` loader's, in levels of 255, across an epoch's end."""
+def loaders(bench: Bench) -> dict[str, Any]:
+    """The median and the worst picture's mean difference from the `cpu` loader's, in levels of 255, across an epoch's end."""
 
     def taken(loader: str) -> list[Any]:
         start = max(len(Targets(bench.targets).corpus) // 48 - 3, 0)
@@ -64,8 +63,9 @@ def loaders(bench: Bench) -> dict[str, float]:
         for ours, theirs in pairs:
             torch.testing.assert_close((ours.ids, ours.targets), (theirs.ids, theirs.targets), atol=0, rtol=0)
         each = torch.cat([(ours.images - theirs.images).abs().mean((1, 2, 3)) for ours, theirs in pairs])
-        differences[name] = each.max().item()
-    return at_most(MOST_DIFFERENCE, differences)
+        # nvJPEG does not interpolate colour, which in a saturated diagram alone makes 4 levels.
+        differences[name] = at_most(1.5, {"median": each.median().item()}) | at_most(8, {"worst": each.max().item()})
+    return differences
 
 
 def graph(bench: Bench) -> dict[str, float]:
@@ -167,8 +167,9 @@ def _alike(bench: Bench, model: Path, expected: Path, network: Mapping[str, Any]
         bench, f"{expected.name} start", {**_COMPARABLE, **network, "train.steps": 1, "train.learning_rate": 0}
     )
     ours, theirs, first = (load_file(folder / "model.safetensors") for folder in (model, expected, start))
-    apart, moved = (
-        torch.stack([(one[name] - theirs[name]).float().norm() for name in first if "weight" in name]).norm()
-        for one in (ours, first)
-    )
-    return at_most(0.01, {"difference": (apart / moved).item()})
+    names = [name for name in first if first[name].ndim > 1]
+    last_bits = {name: 2**-23 * theirs[name].abs() for name in names}  # a layer may have moved by little more
+    apart = torch.stack([((ours[name] - theirs[name]).abs() - last_bits[name]).relu().norm() for name in names])
+    moved = torch.stack([(first[name] - theirs[name]).norm() for name in names])
+    worst = (apart / moved).where(apart != 0, 0).max().item()  # the dense layers alone would decide the whole
+    return at_most(0.01, {"difference": (apart.norm() / moved.norm()).item()}) | at_most(0.05, {"worst layer": worst})

@@ -84,6 +84,12 @@ def test_a_decoder_refuses_damaged_bytes_and_goes_on_working(work, nvjpeg_on_the
     assert len(next(pool.decode([[whole]]))) == 1
 
 
+def test_decoding_works_inside_a_callers_inference_mode(work, nvjpeg_on_the_cpu):
+    jpeg, pool = Targets(work / "targets").corpus.jpeg(0), decoders.choose_decoder("nvjpeg", CPU)[0]
+    with torch.inference_mode():
+        np.testing.assert_array_equal(next(pool.decode([[jpeg]]))[0], Image.open(io.BytesIO(jpeg)))
+
+
 @pytest.mark.parametrize("side", [128, 200, 80])
 def test_resizing_agrees_with_pillow(work, side):
     picture = Image.open(io.BytesIO(Targets(work / "targets").corpus.jpeg(0)))

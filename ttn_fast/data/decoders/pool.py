@@ -51,7 +51,7 @@ class DecoderPool:
         pending: deque[Future[Tensor]] = deque()
         try:
             for jpegs in batches:
-                with in_background(self._stream):
+                with in_background(self._stream), torch.inference_mode(False):  # other threads write to it
                     pixels = torch.empty(len(jpegs), SIDE, SIDE, 3, dtype=torch.uint8, device=self.device)
                 pending.append(queue.add(jpegs, pixels))
                 if len(pending) > max(_FEWEST_BATCHES_AHEAD, ahead / len(jpegs)):

@@ -13,7 +13,7 @@ from ttn_fast.data.decoders import new_pool
 from ttn_fast.kernels.selftest import at_most
 from ttn_fast.sources.pictures import SIDE, pack_picture
 
-MOST_DIFFERENCE = 3  # a picture's mean, in levels of 255: decoders upsample colour in different ways
+_MOST_DIFFERENCE = 3  # a picture's mean, in levels of 255: decoders upsample colour in different ways
 
 _PICTURES, _BATCH_SIZE, _BATCHES_CHECKED = 16, 256, 3
 _SECONDS = 0.4
@@ -28,7 +28,7 @@ def speed(device: torch.device, name: str, cores: int) -> float:
     batch, pool = jpegs * (_BATCH_SIZE // _PICTURES), new_pool(name, device, cores)
     for pixels in pool.decode([batch] * _BATCHES_CHECKED):
         worst = torch.stack([(some - expected).abs().mean((1, 2, 3)) for some in pixels.split(_PICTURES)]).max()
-        at_most(MOST_DIFFERENCE, {"difference from Pillow": worst.item()})
+        at_most(_MOST_DIFFERENCE, {"difference from Pillow": worst.item()})
 
     started = time.perf_counter()
     batches = itertools.takewhile(lambda _: time.perf_counter() - started < _SECONDS, itertools.repeat(batch))
