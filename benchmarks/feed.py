@@ -15,7 +15,6 @@ import time
 from collections import defaultdict, deque
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -36,9 +35,8 @@ from ttn_fast.kernels import cuda
 from ttn_fast.storage.output import Plan, open_output
 from ttn_fast.text.targets import HAS_WORDS, TARGETS, Targets
 from ttn_fast.train.checkpoints import Checkpoints
-from ttn_fast.train.loop import Loop
 from ttn_fast.train.metrics import Metrics
-from ttn_fast.train.setup import Setup, Training
+from ttn_fast.train.run import RunConfig, TopicTrainer
 from ttn_fast.utils.devices import choose_device, describe_device, tune_process
 from ttn_fast.utils.files import write_json
 from ttn_fast.utils.log import muted
@@ -82,9 +80,11 @@ def loop(targets: Path, device: torch.device, loader: str, course: Course, pause
     """The first third warms up. The second is timed for speed, and the last holds all that could stall."""
     steps, size, third = course.steps, course.batch_size, course.steps // 3
     recipe = PAPER.changed({"feed.loader": loader, "train.cuda_graph": False, "train.batch_size": size})
-    training = Training(Targets(targets), recipe.name, recipe.model, recipe.feed, recipe.train, device, seed=0)
+    training = RunConfig(Targets(targets), recipe.name, recipe.model, recipe.feed, recipe.train, device, seed=0)
     done = max(len(training.images[0]) // size - 2 * third - third // 8, 0)
-    training = training.changed({"train.checkpoint_every": done + 2 * third + third // 4})
+    training = training.changed(
+        {"train.checkpoint_every": done + 2 * third + third // 4, "train.checkpoint_seconds": 0}
+    )
     starts, ends, loss = [], [], torch.zeros((), device=device)
 
     def step(*_: torch.Tensor) -> torch.Tensor:
@@ -97,16 +97,16 @@ def loop(targets: Path, device: torch.device, loader: str, course: Course, pause
     with ExitStack() as stack, muted():
         if device == _HOST:
             stack.enter_context(patch.multiple(cuda, is_gpu=_yes, has_kernel=_yes, run=lambda *_: None))
-        learner = (setup := Setup(training)).learner
-        learner._step = step
-        learner.network.forward = lambda images: loss.new_zeros(len(images), training.targets.rows.shape[1])
+        trainer = TopicTrainer(training)
+        trainer._step = step
+        trainer.network.forward = lambda images: loss.new_zeros(len(images), training.targets.rows.shape[1])
         folder = Path(stack.enter_context(TemporaryDirectory()))
         checkpoints, metrics = map(stack.enter_context, [Checkpoints(folder, folder), Metrics(folder, 0)])
         if device == _HOST and not copies:
-            checkpoints.reserve(learner.state())
-            learner.state, checkpoints.reserve = lambda: checkpoints._copy, lambda _: None
-        settings = replace(training.train, checkpoint_seconds=0)
-        Loop(learner, setup.task, settings, checkpoints, metrics).run(done, done + steps)
+            checkpoints.reserve(trainer.state_dict())
+            trainer.state_dict, checkpoints.reserve = lambda: checkpoints._copy, lambda _: None
+        trainer.network.step.fill_(done)
+        trainer.train(trainer.task, done + steps, checkpoints, metrics)
     wall, main_thread, all_threads = np.diff(starts, axis=0)[third : 2 * third].mean(axis=0)
     waits = (np.array(starts)[1:, 0] - ends[:-1])[third:]
     return {

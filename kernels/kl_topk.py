@@ -14,12 +14,25 @@ def kl_topk(queries: Any, database: Any, k: int, reverse: bool = False) -> tuple
 
     Takes arrays or tensors, and returns what the queries are. Ties go to the lower row. If either is on a GPU the
     search runs there, and a database in host memory streams through it.
+
+    Args:
+        queries, database: Distributions, `[n, topics]` and `[rows, topics]`.
+
+    Returns:
+        Two `[n, k]` matrices, nearest first.
+
+    Example:
+        >>> distances, indices = ttn_fast.kl_topk(texts, images, k=10)
     """
     return KLIndex(database).search(queries, k, reverse=reverse)
 
 
 class KLIndex:
-    """A database of distributions, prepared once per direction. It keeps `database`, which must not change."""
+    """A database of distributions, prepared once per direction. It keeps `database`, which must not change.
+
+    Example:
+        >>> distances, indices = ttn_fast.KLIndex(images).search(texts, k=10)
+    """
 
     def __init__(self, database: Any) -> None:
         is_half = isinstance(database, np.ndarray) and database.dtype == np.float16  # a copy would double it

@@ -120,7 +120,9 @@ def _run(device: torch.device, tests: Sequence[Test]) -> None:
             result = Result("", pkgutil.resolve_name(function)(device, *arguments))
         except Exception as error:
             cause = str(error).strip().partition("\n")[0]
-            result = Result(f"{type(error).__name__}: {cause}", None, not (isinstance(error, OSError) or is_out_of_memory(error)))
+            result = Result(
+                f"{type(error).__name__}: {cause}", None, not (isinstance(error, OSError) or is_out_of_memory(error))
+            )
         print(json.dumps(result), file=report)
         if result.problem:
             break

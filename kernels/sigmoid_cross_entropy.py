@@ -34,7 +34,17 @@ _LANE_NUMBERS = np.arange(LANES, dtype=np.float32)
 
 
 def sigmoid_cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
-    """The loss of `[batch, topics]` logits: summed over the topics, averaged over the batch. Differentiable."""
+    """The loss of `[batch, topics]` logits: summed over the topics, averaged over the batch. Differentiable.
+
+    Args:
+        logits, targets: Both `[batch, topics]`, the targets from 0 to 1.
+
+    Returns:
+        A float32 scalar.
+
+    Example:
+        >>> ttn_fast.sigmoid_cross_entropy(network(batch.images), batch.targets).backward()
+    """
     if logits.ndim != 2 or logits.shape != targets.shape or len(logits) == 0:
         raise InputError(
             f"logits and targets must both be [batch, topics], not {list(logits.shape)} and {list(targets.shape)}."

@@ -23,7 +23,7 @@ LONGEST = [
     "test_gpu_check.py",
     "test_portability.py",
     "test_cuda_sources.py",
-    "test_processes.py",
+    "test_distributed.py",
     "test_faults.py",
     "test_bias_relu_pool_lrn.py",
     "test_profile.py",

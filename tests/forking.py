@@ -10,7 +10,7 @@ import torch
 
 _SERVER = multiprocessing.get_context("forkserver")
 _SERVER.set_forkserver_preload(
-    ["torch._dynamo", "torch.distributed.run", "ttn_fast.cli", "ttn_fast.index.build", "ttn_fast.train.fit"]
+    ["torch._dynamo", "torch.distributed.run", "ttn_fast.cli", "ttn_fast.index.build", "ttn_fast.train.run"]
 )
 
 

@@ -23,130 +23,7 @@ from ttn_fast.utils.parallel import is_follower, process_count
 
 if TYPE_CHECKING:
     from ttn_fast.data.loaders import Batch
-    from ttn_fast.train.setup import Training
-
-
-def ingest(
-    sources: PathLike | Iterable[PathLike],
-    out: PathLike,
-    *,
-    recipe: PathLike | None = None,
-    settings: Mapping[str, Any] | None = None,
-    format: str | None = None,
-    text_column: str | None = None,
-    image_column: str | None = None,
-    encoding: str | None = None,
-    images: PathLike | None = None,
-    download: str | None = None,
-    text_only: bool = False,
-    overwrite: bool = False,
-) -> dict[str, Any]:
-    """Pack illustrated articles into a CORPUS, or resume. Under torchrun or in a SLURM array, do one share.
-
-    `images` is the folder of the source's pictures. `download`, the user's contact, fills a dump's from Wikimedia.
-    """
-    chosen = recipes.resolve(recipe, settings)
-    options = ReadOptions(format, text_column, image_column, encoding, text_only, Path(images) if images else None)
-    return ingest_share(as_paths(sources), Path(out), chosen, options, download, overwrite, own_share())
-
-
-def fit_topics(
-    corpus: PathLike,
-    out: PathLike,
-    *,
-    recipe: PathLike | None = None,
-    settings: Mapping[str, Any] | None = None,
-    seed: int = 0,
-    overwrite: bool = False,
-) -> dict[str, Any]:
-    """Fit the topic model, and store every article's topics as TARGETS."""
-    from ttn_fast.text import fit
-
-    chosen = recipes.resolve(recipe, settings)
-    return fit.fit_topics(corpus, out, chosen.topics, checked_seed(seed), overwrite).summary
-
-
-def train_model(
-    targets: PathLike,
-    out: PathLike,
-    *,
-    recipe: PathLike | None = None,
-    settings: Mapping[str, Any] | None = None,
-    device: str = "auto",
-    seed: int = 0,
-    overwrite: bool = False,
-) -> dict[str, Any]:
-    """Train a MODEL, or resume the run that `out` holds. Under torchrun, the processes share each batch."""
-    training, why = choose_training(targets, recipe, settings, device, seed, None if overwrite else Path(out))
-
-    from ttn_fast.train.fit import fit_model
-
-    if not is_follower():
-        logger.info(f"Recipe: {training.recipe} ({why}).")
-    return fit_model(training, out, overwrite) | {"recipe": training.recipe}
-
-
-def batches(
-    targets: PathLike,
-    *,
-    recipe: PathLike | None = None,
-    settings: Mapping[str, Any] | None = None,
-    loader: str = "auto",
-    device: str = "auto",
-    seed: int = 0,
-    start: int = 0,
-) -> Iterator[Batch]:
-    """The trainer's batches from step `start` on, before mixup and without end."""
-    from ttn_fast.data import loaders as feeding
-
-    if start < 0:
-        raise InputError(f"start must be 0 or more, not {start}.")
-    named_loader = {} if loader == "auto" else {"feed.loader": loader}
-    it, _ = choose_training(targets, recipe, {**(settings or {}), **named_loader}, device, seed, None)
-    return feeding.batches(it.targets, it.feed, it.model, it.train.batch_size, it.seed, start, it.device)
-
-
-def ingest_share(
-    paths: Sequence[Path],
-    out: Path,
-    recipe: recipes.Recipe,
-    options: ReadOptions,
-    contact: str | None,
-    overwrite: bool,
-    share: Share,
-) -> dict[str, Any]:
-    if contact is not None:
-        from ttn_fast.sources.download import download_images
-
-        download_images(paths, out, options, contact, recipe.ingest, recipe.download)
-    return ingesting.ingest(paths, out, recipe.ingest, options, overwrite, share)
-
-
-def choose_training(
-    targets: PathLike,
-    recipe: PathLike | None,
-    settings: Mapping[str, Any] | None,
-    device: str,
-    seed: int,
-    resumed: Path | None,
-) -> tuple[Training, str]:
-    """What is to be trained, and why with that recipe."""
-    opened = Targets(targets)  # before torch, which takes seconds to import
-
-    from ttn_fast.train.resume import started_recipe
-    from ttn_fast.train.setup import Training
-    from ttn_fast.utils.devices import choose_device
-
-    on, started = choose_device(device), resumed and started_recipe(resumed)
-    default, why = recipes.suited_to(len(opened.corpus), has_gpu=on.type == "cuda")
-    if started in recipes.RECIPES and started != default:
-        default, why = str(started), "this run was started with it"
-    if default == recipes.PAPER.name and not recipes.are_the_papers(opened.artefact.settings):
-        default, why = recipes.PAPER_NETWORK.name, f"{why}; the topics are not the paper's"
-    chosen = recipes.resolve(recipe, settings, default)
-    why = why if chosen.name == default else "model.backbone names a pretrained model"
-    training = Training(opened, chosen.name, chosen.model, chosen.feed, chosen.train, on, checked_seed(seed))
-    return training, "as asked" if recipes.names_one(recipe) else why
+    from ttn_fast.train.run import RunConfig
 
 
 def run(
@@ -165,7 +42,23 @@ def run(
     seed: int = 0,
     overwrite: bool = False,
 ) -> dict[str, Any]:
-    """Make `out`'s corpus, targets, model and index, skipping what is up to date."""
+    """Ingest, fit topics, train and embed, skipping what is up to date.
+
+    Args:
+        sources: As for `ingest`, and so are the arguments from `format` to `download`.
+        out: The folder that gets `corpus`, `targets`, `model` and `index`.
+        recipe: A recipe's name, or a TOML file. By default the corpus and the device decide.
+        settings: Changes to the recipe, such as `{"train.steps": 1000}`.
+        device: "auto", "cpu", "cuda" or "cuda:N".
+        seed: Decides every random choice.
+        overwrite: Replace a result of other inputs or settings.
+
+    Returns:
+        Each stage's result, under `ingest`, `topics`, `train` and `embed`.
+
+    Example:
+        >>> ttn_fast.run("captions.csv", "out", recipe="pretrained")["embed"]["rows"]
+    """
     if process_count() > 1:
         raise InputError("`ttn run` is one process. Under torchrun, use `ttn ingest`, `ttn train` and `ttn embed`.")
     corpus, targets, model, index = (Path(out, name) for name in ("corpus", "targets", "model", "index"))
@@ -183,6 +76,177 @@ def run(
     trained, may_replace = Artefact.open(model, "model"), overwrite or _is_outdated(index)
     results["embed"] = update_index(trained, [corpus], index, Options(device=device), may_replace)
     return results | trained.provenance
+
+
+def ingest(
+    sources: PathLike | Iterable[PathLike],
+    out: PathLike,
+    *,
+    recipe: PathLike | None = None,
+    settings: Mapping[str, Any] | None = None,
+    format: str | None = None,
+    text_column: str | None = None,
+    image_column: str | None = None,
+    encoding: str | None = None,
+    images: PathLike | None = None,
+    download: str | None = None,
+    text_only: bool = False,
+    overwrite: bool = False,
+) -> dict[str, Any]:
+    """Pack illustrated articles into a CORPUS, or resume. Under torchrun or in a SLURM array, do this rank's shard.
+
+    Args:
+        sources: Tables, folders of pages, archives or dumps.
+        out: The CORPUS to write. `recipe`, `settings` and `overwrite` are as in `run`.
+        format: A reader's name, such as "csv" or "zim". By default it is recognised.
+        text_column, image_column: A table's columns, if they have unusual names.
+        encoding: Of text that is not UTF-8.
+        images: The folder of the source's pictures.
+        download: Your email address, to fill `images` from Wikimedia for a dump.
+        text_only: Keep no pictures.
+
+    Returns:
+        The numbers of `articles` and `images`, and of those `dropped` for each reason.
+
+    Example:
+        >>> ttn_fast.ingest("captions.csv", "out/corpus", images="Photos")["images"]
+    """
+    chosen = recipes.resolve(recipe, settings)
+    options = ReadOptions(format, text_column, image_column, encoding, text_only, Path(images) if images else None)
+    return ingest_share(as_paths(sources), Path(out), chosen, options, download, overwrite, own_share())
+
+
+def fit_topics(
+    corpus: PathLike,
+    out: PathLike,
+    *,
+    recipe: PathLike | None = None,
+    settings: Mapping[str, Any] | None = None,
+    seed: int = 0,
+    overwrite: bool = False,
+) -> dict[str, Any]:
+    """Fit the text encoder, by default LDA, and store every article's topics.
+
+    Args:
+        corpus, out: The CORPUS to read, and the TARGETS to write. The other arguments are `run`'s.
+
+    Returns:
+        The size of the `vocabulary`, and the top words of each of the `topics`.
+
+    Example:
+        >>> ttn_fast.fit_topics("out/corpus", "out/targets", settings={"topics.count": 100})["topics"][0]
+    """
+    from ttn_fast.text import fit
+
+    chosen = recipes.resolve(recipe, settings)
+    return fit.fit_topics(corpus, out, chosen.topics, checked_seed(seed), overwrite).summary
+
+
+def train_model(
+    targets: PathLike,
+    out: PathLike,
+    *,
+    recipe: PathLike | None = None,
+    settings: Mapping[str, Any] | None = None,
+    device: str = "auto",
+    seed: int = 0,
+    overwrite: bool = False,
+) -> dict[str, Any]:
+    """Train the network, or resume the run that `out` holds. Under torchrun, the ranks share each batch.
+
+    Args:
+        targets, out: The TARGETS to learn, and the MODEL to write. The other arguments are `run`'s.
+
+    Returns:
+        The `steps`, the last `loss` and `held_out_loss`, and `images_per_second`.
+
+    Example:
+        >>> ttn_fast.train_model("out/targets", "out/model", settings={"train.steps": 1000})["held_out_loss"]
+    """
+    config, why = choose_run(targets, recipe, settings, device, seed, None if overwrite else Path(out))
+
+    from ttn_fast.train.run import train
+
+    if not is_follower():
+        logger.info(f"Recipe: {config.recipe} ({why}).")
+    return train(config, out, overwrite) | {"recipe": config.recipe}
+
+
+def batches(
+    targets: PathLike,
+    *,
+    recipe: PathLike | None = None,
+    settings: Mapping[str, Any] | None = None,
+    loader: str = "auto",
+    device: str = "auto",
+    seed: int = 0,
+    start: int = 0,
+) -> Iterator[Batch]:
+    """The trainer's batches, before mixup and without end, for a training loop of your own.
+
+    Args:
+        loader: A value of `feed.loader`.
+        start: The first step. The other arguments are `train_model`'s.
+
+    Returns:
+        Batches with `images` and `targets` on the device, and the images' `ids` in the corpus.
+
+    Example:
+        >>> next(ttn_fast.batches("out/targets", recipe="paper")).images.shape
+    """
+    from ttn_fast.data.loaders import user_batches
+
+    if start < 0:
+        raise InputError(f"start must be 0 or more, not {start}.")
+    named_loader = {} if loader == "auto" else {"feed.loader": loader}
+    config, _ = choose_run(targets, recipe, {**(settings or {}), **named_loader}, device, seed, None)
+    samples = config.sampler().starting_at(start)
+    return user_batches(
+        config.changed({"train.precision": "fp32"}).loader()[0], samples, config.targets, config.model, config.device
+    )
+
+
+def ingest_share(
+    paths: Sequence[Path],
+    out: Path,
+    recipe: recipes.Recipe,
+    options: ReadOptions,
+    contact: str | None,
+    overwrite: bool,
+    share: Share,
+) -> dict[str, Any]:
+    if contact is not None:
+        from ttn_fast.sources.download import download_images
+
+        download_images(paths, out, options, contact, recipe.ingest, recipe.download)
+    return ingesting.ingest(paths, out, recipe.ingest, options, overwrite, share)
+
+
+def choose_run(
+    targets: PathLike,
+    recipe: PathLike | None,
+    settings: Mapping[str, Any] | None,
+    device: str,
+    seed: int,
+    resumed: Path | None,
+) -> tuple[RunConfig, str]:
+    """The run to train, and the reason for its recipe. A run in the folder `resumed` keeps its own."""
+    opened = Targets(targets)  # before torch, which takes seconds to import
+
+    from ttn_fast.train.resume import started_recipe
+    from ttn_fast.train.run import RunConfig
+    from ttn_fast.utils.devices import choose_device
+
+    on, started = choose_device(device), resumed and started_recipe(resumed)
+    default, why = recipes.suited_to(len(opened.corpus), has_gpu=on.type == "cuda")
+    if started in recipes.RECIPES and started != default:
+        default, why = str(started), "this run was started with it"
+    if default == recipes.PAPER.name and not recipes.are_the_papers(opened.artefact.settings):
+        default, why = recipes.PAPER_NETWORK.name, f"{why}; the topics are not the paper's"
+    chosen = recipes.resolve(recipe, settings, default)
+    why = why if chosen.name == default else "model.backbone names a pretrained model"
+    config = RunConfig(opened, chosen.name, chosen.model, chosen.feed, chosen.train, on, checked_seed(seed))
+    return config, "as asked" if recipes.names_one(recipe) else why
 
 
 def _check_later_stages(recipe: recipes.Recipe, model: Path, device: str, seed: int) -> None:

@@ -50,7 +50,7 @@ def first_use(bench: Bench) -> dict[str, Any]:
 
 
 def loaders(bench: Bench) -> dict[str, Any]:
-    """The median and the worst picture's mean difference from the `cpu` loader's, in levels of 255, across an epoch's end."""
+    """The pictures' mean differences from the `cpu` loader's, in levels of 255, across an epoch's end."""
 
     def taken(loader: str) -> list[Any]:
         start = max(len(Targets(bench.targets).corpus) // 48 - 3, 0)

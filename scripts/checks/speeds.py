@@ -18,7 +18,7 @@ from ttn_fast.apps.profile.trials import seconds_per_call
 from ttn_fast.config.settings import FeedSettings, ModelSettings
 from ttn_fast.data.decoders import NAMES, missing
 from ttn_fast.data.loaders import choose_loader
-from ttn_fast.data.sampler import SampleStream, split
+from ttn_fast.data.sampler import Sampler, split
 from ttn_fast.text.targets import Targets
 from ttn_fast.utils.devices import DTYPES, choose_precision
 
@@ -33,7 +33,7 @@ def loader_speed(bench: Bench) -> dict[str, Any]:
     for name in [*(name for name in NAMES if not missing(name, device)), "resident"]:
         for size in (2, 8) if bench.is_small else (128, 1024):
             loader, chosen = choose_loader(FeedSettings(loader=name), targets.corpus, model, size, device, dtype)
-            samples = SampleStream(split(targets, 0, 0)[0], size, model, 0).starting_at(0)
+            samples = Sampler(split(targets, 0, 0)[0], size, model, 0).starting_at(0)
             with closing(loader.load(samples)) as batches, _jpeg_engine_load(device) as loads:
                 seconds = seconds_per_call(batches.__next__, device, 0.05 if bench.is_small else 3, warm_up=8)
             found[f"{name}, {size}"] = {

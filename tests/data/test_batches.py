@@ -8,14 +8,14 @@ from tiny import TINY, read_jsonl, write_jsonl
 
 import ttn_fast
 from ttn_fast.config.settings import ModelSettings
-from ttn_fast.data.sampler import SampleStream, split
+from ttn_fast.data.sampler import Sampler, split
 from ttn_fast.text.targets import Targets
 
 
 def test_a_batch_is_the_papers_preprocessing_of_its_ids(work):
     batch = next(ttn_fast.batches(work / "targets", recipe="paper", device="cpu", seed=3, start=2))
     targets = Targets(work / "targets")
-    ids, crops, _ = SampleStream(split(targets, 0.02, 3)[0], 128, ModelSettings(), 3).at(2)
+    ids, crops, _ = Sampler(split(targets, 0.02, 3)[0], 128, ModelSettings(), 3).at(2)
     assert batch.ids.tolist() == ids.tolist()
     np.testing.assert_array_equal(batch.targets, np.load(work / "targets/targets.npy")[ids])
     for image, row, (top, left, flipped) in zip(batch.images, ids, crops, strict=True):
@@ -48,7 +48,7 @@ def test_whole_articles_are_held_out_and_wordless_ones_left_out(source, tmp_path
 def test_a_picture_in_two_articles_is_on_one_side_of_the_split(source, tmp_path):
     records = read_jsonl(source)[:20]
     paths = [str(source.parent / record["image"]) for record in records]
-    rows = [{"text": record["text"], "images": [paths[i], paths[i - 1]]} for i, record in enumerate(records)]
+    rows = [{"id": i, "text": record["text"], "images": [paths[i], paths[i - 1]]} for i, record in enumerate(records)]
     settings = TINY | {"feed.held_out": 0.5}
     result = ttn_fast.run(write_jsonl(tmp_path / "t.jsonl", rows), tmp_path, settings=settings)["train"]
     targets = Targets(tmp_path / "targets")

@@ -19,13 +19,13 @@ from ttn_fast.config.settings import FeedSettings, ModelSettings
 from ttn_fast.corpus.store import Corpus
 from ttn_fast.data import decoders, loaders
 from ttn_fast.data.decoders import cpu, nvjpeg, selftests
-from ttn_fast.data.sampler import SampleStream, split
+from ttn_fast.data.sampler import Sampler, split
 from ttn_fast.kernels import cuda
 from ttn_fast.kernels.selftest import Result
 from ttn_fast.sources.pictures import Unusable
 from ttn_fast.storage import artefact
 from ttn_fast.text.targets import Targets
-from ttn_fast.train.learner import Learner
+from ttn_fast.train.trainer import Trainer
 from ttn_fast.utils.extras import is_installed
 
 NEEDS_DALI = pytest.mark.skipif(not is_installed("nvidia.dali"), reason="DALI is not installed")
@@ -195,7 +195,7 @@ def test_for_a_gpu_the_thread_that_steps_does_none_of_the_loading(work, host_gpu
 
     host_gpu.install(monkeypatch)
     for owner, name in [
-        (SampleStream, "at"),
+        (Sampler, "at"),
         (Corpus, "jpegs"),
         (Targets, "of_images"),
         (cuda, "upload"),
@@ -243,9 +243,9 @@ def test_what_was_asked_for_and_is_not_there_is_refused(ttn, work, tmp_path, mon
     "error", [torch.OutOfMemoryError("no room"), RuntimeError("Can't allocate 4096 bytes on device 0.")]
 )
 def test_running_out_of_gpu_memory_names_what_to_lower(work, tmp_path, monkeypatch, error):
-    def fail(*_, rate):
+    def fail(*_, learning_rate):
         raise error
 
-    monkeypatch.setattr(Learner, "step", fail)
+    monkeypatch.setattr(Trainer, "step", fail)
     with pytest.raises(ttn_fast.InputError, match=r"out of memory. Lower train.batch_size"):
         ttn_fast.train_model(work / "targets", tmp_path, settings=TINY)

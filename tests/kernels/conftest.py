@@ -19,11 +19,18 @@ def backend(request):
         yield request.param
         return
     gpu = request.getfixturevalue("host_gpu")
-    launches = gpu.launches
     with pytest.MonkeyPatch.context() as monkeypatch:
         gpu.install(monkeypatch)
         yield request.param
-    assert gpu.launches > launches or request.config.option.keyword
+
+
+@pytest.fixture(autouse=True)
+def cuda_really_launched(request, backend):
+    """An operator that fell back on its reference would pass every comparison with it."""
+    gpu = request.getfixturevalue("host_gpu") if backend == "cuda" else None
+    before = gpu and gpu.launches
+    yield
+    assert not gpu or gpu.launches > before or request.node.get_closest_marker("launches_nothing")
 
 
 @pytest.fixture(params=[torch.float32, torch.bfloat16, torch.float16], ids=["fp32", "bf16", "fp16"])

@@ -62,6 +62,7 @@ def test_any_size_with_tied_maxima(channels, height, width, window, stride, padd
 @pytest.mark.parametrize(
     ("size", "padding", "expected"), [(55, 0, 27), (13, 0, 6), (6, 0, 3), (150, 1, 76), (75, 1, 38)]
 )
+@pytest.mark.launches_nothing
 def test_caffe_rounds_up(size, padding, expected):
     assert Pool(padding=padding).output_size(size) == expected
 

@@ -28,6 +28,7 @@ def test_a_red_pixel_lands_where_the_paper_puts_it():
     assert (image[2] > 0).sum() == 1
 
 
+@pytest.mark.launches_nothing
 def test_unpack_undoes_pack():
     images = torch.randn(2, 3, 11, 11)
     assert torch.equal(unpack(pack(images), 11), images)
@@ -43,6 +44,7 @@ def test_crops_of_chosen_pictures(dtype):
 
 
 @pytest.mark.parametrize("crops", [[[0, 2, 0]], [[-1, 0, 0]], [[0, 0, 0]] * 2])
+@pytest.mark.launches_nothing
 def test_a_crop_outside_the_pictures_is_refused(crops):
     with pytest.raises(ValueError, match="outside"):
         crop_flip_normalise(torch.zeros(1, 8, 8, 3, dtype=torch.uint8), np.array(crops), 7, torch.float32)

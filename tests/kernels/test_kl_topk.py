@@ -54,6 +54,7 @@ def test_one_index_serves_both_directions():
         np.testing.assert_array_equal(index.search(q, 3, reverse)[1], kl_topk(q, database, 3, reverse)[1])
 
 
+@pytest.mark.launches_nothing
 def test_nothing_to_search():
     assert kl_topk(np.empty((0, 4)), distributions(5, 4, 0), 2)[1].shape == (0, 2)
     assert kl_topk(distributions(5, 4, 0), np.empty((0, 4)), 2)[1].shape == (5, 0)
@@ -69,6 +70,7 @@ def test_nothing_to_search():
         ([[1, 0]], 0, "k must"),
     ],
 )
+@pytest.mark.launches_nothing
 def test_bad_input(queries, k, cause):
     with pytest.raises(InputError, match=cause):
         kl_topk(queries, [[0.5, 0.5]], k)

@@ -35,6 +35,7 @@ def test_the_rate_is_inside_the_velocity():
     assert weight.item() == pytest.approx(-(1 + 0.9 + 0.1))  # torch.optim.SGD gives -(1 + 0.19)
 
 
+@pytest.mark.launches_nothing
 def test_a_gradient_in_another_layout():
     weight = torch.zeros(2, 3, 4, 4).contiguous(memory_format=torch.channels_last)
     gradient = torch.randn(2, 3, 4, 4)

@@ -52,6 +52,7 @@ def test_strided_inputs():
     torch.testing.assert_close(*(loss_and_gradient(f, logits, targets) for f in (sigmoid_cross_entropy, reference)))
 
 
+@pytest.mark.launches_nothing
 def test_shapes_must_agree():
     with pytest.raises(InputError, match=r"\[4, 5\] and \[4, 6\]"):
         sigmoid_cross_entropy(torch.zeros(4, 5), torch.zeros(4, 6))

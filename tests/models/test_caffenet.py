@@ -14,7 +14,7 @@ from ttn_fast.config.recipes import PAPER, SMALL
 from ttn_fast.kernels import dropout
 from ttn_fast.kernels.crop_flip_normalise import pack
 from ttn_fast.models.start import new_network
-from ttn_fast.train.learner import Learner
+from ttn_fast.train.trainer import Trainer
 
 
 class SameMask(nn.Module):
@@ -92,11 +92,11 @@ def test_loss_and_every_gradient(fast, plain):
 
 def test_weights_after_steps_across_a_drop_in_the_rate(started, fast, plain):
     settings = replace(PAPER.train, drop_every=2)
-    learner = Learner(fast, settings, torch.device("cpu"), torch.float32)
+    trainer = Trainer(fast, settings, torch.device("cpu"), torch.float32)
     history = {name: 0 for name, _ in plain.named_parameters()}
     for step, rate in enumerate([1e-3, 1e-3, 1e-4, 1e-4]):
         images, targets = batch(step)
-        learner.step(pack(images), targets, rate=settings.rate_at(step, 4))
+        trainer.step(pack(images), targets, learning_rate=settings.learning_rate_at(step, 4))
         plain.zero_grad()
         plain_loss(plain, images, targets).backward()
         for name, parameter in plain.named_parameters():
@@ -105,7 +105,7 @@ def test_weights_after_steps_across_a_drop_in_the_rate(started, fast, plain):
             parameter.data -= history[name]
     # Flipped near-ties set this bound. torch.optim.SGD's momentum rule would miss by over 40%.
     for name, start in started.state_dict().items():
-        assert relative_error(learner.weights()[name] - start, plain.state_dict()[name] - start) < 0.02, name
+        assert relative_error(trainer.weights()[name] - start, plain.state_dict()[name] - start) < 0.02, name
 
 
 @torch.no_grad()

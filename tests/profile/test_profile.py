@@ -16,8 +16,8 @@ from ttn_fast.data import loaders
 from ttn_fast.data.decoders import cpu
 from ttn_fast.kernels import convolve
 from ttn_fast.text.targets import Targets
-from ttn_fast.train.learner import Learner
-from ttn_fast.train.setup import Training
+from ttn_fast.train.run import RunConfig
+from ttn_fast.train.trainer import Trainer
 
 
 @pytest.fixture
@@ -57,23 +57,23 @@ def test_a_corpus_too_large_to_keep_is_not_advised_to_be_kept(profile, monkeypat
 
 
 def test_a_learner_is_closed_even_when_its_trial_fails(profile, monkeypatch):
-    made, closed, set_up = [], [], trials.set_up
-    monkeypatch.setattr(trials, "set_up", lambda training: made.append(set_up(training)) or made[-1])
-    monkeypatch.setattr(Learner, "close", lambda learner: closed.append(learner))
+    made, closed, new_trainer = [], [], trials.new_trainer
+    monkeypatch.setattr(trials, "new_trainer", lambda training: made.append(new_trainer(training)) or made[-1])
+    monkeypatch.setattr(Trainer, "close", lambda trainer: closed.append(trainer))
     monkeypatch.setattr(trials, "step_alone", Mock(side_effect=torch.OutOfMemoryError))
     with pytest.raises(ttn_fast.InputError, match=r"Lower train\.batch_size"):
         profile(TINY)
     assert len(made) > 2
-    assert closed == [setup.learner for setup in made]
+    assert closed == made
 
 
 def test_the_papers_network_is_counted_layer_by_layer(work, monkeypatch):
     monkeypatch.setattr(convolve, "has_cpu_kernel", lambda *_: False)  # Winograd's method makes fewer products
     recipe = PAPER.changed({"train.batch_size": 2})
-    training = Training(
+    training = RunConfig(
         Targets(work / "targets"), "paper", recipe.model, recipe.feed, recipe.train, torch.device("cpu"), 0
     )
-    rows = {row["name"]: row for row in layers.time_layers(trials.set_up(training), 0)}
+    rows = {row["name"]: row for row in layers.time_layers(trials.new_trainer(training), 0)}
     assert " ".join(rows) == "conv1 pool1 conv2 pool2 conv3 conv4 conv5 pool5 fc6 fc7 prob loss optimiser"
     assert all(row["backward_ms"] > 0 for row in rows.values())
     multiply_adds = {"conv1": 2 * 55**2 * 96 * 9 * 48, "conv2": 3 * 27**2 * 256 * 25 * 48, "fc6": 3 * 9216 * 4096}

@@ -2,7 +2,7 @@ import pytest
 from runs import EVERY_STEP
 
 import ttn_fast
-from ttn_fast.train.learner import Learner
+from ttn_fast.train.trainer import Trainer
 
 
 @pytest.fixture
@@ -18,17 +18,17 @@ def train(work, tmp_path):
 
 @pytest.fixture
 def before_step(monkeypatch):
-    """Call `action(learner)` once, just before that step."""
+    """Call `action(trainer)` once, just before that step."""
 
     def arrange(number, action):
-        real = Learner.step
+        real = Trainer.step
 
-        def step(self, *batch, rate):
+        def step(self, *batch, learning_rate):
             if self.network.step == number - 1:
-                monkeypatch.setattr(Learner, "step", real)
+                monkeypatch.setattr(Trainer, "step", real)
                 action(self)
-            return real(self, *batch, rate=rate)
+            return real(self, *batch, learning_rate=learning_rate)
 
-        monkeypatch.setattr(Learner, "step", step)
+        monkeypatch.setattr(Trainer, "step", step)
 
     return arrange

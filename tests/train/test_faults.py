@@ -102,7 +102,7 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(train, before_
 
 
 def test_a_nan_loss_names_its_step_and_keeps_the_checkpoint(train, before_step, tmp_path):
-    before_step(5, lambda learner: learner.network.fc8.bias.data.fill_(math.nan))
+    before_step(5, lambda trainer: trainer.network.fc8.bias.data.fill_(math.nan))
     with pytest.raises(ttn_fast.TrainingError, match="not finite at step 5"):
         train(log_every=100)
     (kept,) = (tmp_path / "model/checkpoints").iterdir()
@@ -111,7 +111,7 @@ def test_a_nan_loss_names_its_step_and_keeps_the_checkpoint(train, before_step, 
 
 
 def test_weights_that_are_not_finite_are_never_saved(train, before_step, tmp_path):
-    before_step(6, lambda learner: learner.state()["fc6.weight/velocity"].fill_(math.inf))
+    before_step(6, lambda trainer: trainer.state_dict()["fc6.weight/velocity"].fill_(math.inf))
     with pytest.raises(ttn_fast.TrainingError, match=r"not finite at step [67]"):
         train()
     assert saved_steps(tmp_path / "model") == [3]
@@ -121,7 +121,7 @@ def test_a_quota_stops_the_run_and_it_resumes(train, before_step, tmp_path):
     train("whole")
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
 
-    def impose(_learner):
+    def impose(_trainer):
         while saved_steps(tmp_path / "model") != [3]:
             time.sleep(0.01)
         resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, limits[1]))
@@ -153,7 +153,7 @@ def test_a_full_disk_stops_the_run_and_the_checkpoint_stays(train, work, tmp_pat
 
 
 def test_a_second_run_on_the_same_output_is_refused(train, before_step, work, tmp_path):
-    def intrude(_learner):
+    def intrude(_trainer):
         with forked(*train_arguments(work / "targets", tmp_path / "model", EVERY_STEP)) as second:
             assert "Another run is writing" in ended(second, 2)[1]
 

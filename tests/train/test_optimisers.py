@@ -9,8 +9,8 @@ import ttn_fast
 from ttn_fast.config.recipes import PAPER, SMALL
 from ttn_fast.models.start import new_network
 from ttn_fast.train import optimisers
-from ttn_fast.train.learner import Learner
 from ttn_fast.train.optimisers import ApexSgd, CaffeSgd, Muon
+from ttn_fast.train.trainer import Trainer
 
 RECIPE, CPU = SMALL.changed(TINY), torch.device("cpu")
 
@@ -20,7 +20,7 @@ def network():
 
 
 def test_the_papers_schedule():
-    rates = [PAPER.train.rate_at(step, 520_000) for step in (0, 249_999, 250_000, 500_000)]
+    rates = [PAPER.train.learning_rate_at(step, 520_000) for step in (0, 249_999, 250_000, 500_000)]
     assert rates == pytest.approx([1e-3, 1e-3, 1e-4, 1e-5])
     assert (PAPER.train.total_steps(10), PAPER.train.batch_size) == (520_000, 128)
 
@@ -71,20 +71,20 @@ def test_an_fp16_overflow_skips_the_whole_update_and_halves_the_scale(request, m
     if "CUDA" in optimizer:
         request.getfixturevalue("host_gpu").install(monkeypatch)
     settings = RECIPE.changed({"train.optimizer": optimizer.split()[0]}).train
-    learner, batch = Learner(network(), settings, CPU, torch.float16), (torch.randn(2, 3, 67, 67), torch.eye(6)[:2])
+    trainer, batch = Trainer(network(), settings, CPU, torch.float16), (torch.randn(2, 3, 67, 67), torch.eye(6)[:2])
 
     def learned():
-        optimiser = learner.optimiser
+        optimiser = trainer.optimiser
         return copy.deepcopy([optimiser.weights, optimiser.copies, optimiser.state])
 
-    learner.state()["loss_scale"].fill_(16)
-    learner.step(*batch, rate=0.01)
+    trainer.state_dict()["loss_scale"].fill_(16)
+    trainer.step(*batch, learning_rate=0.01)
     before = learned()
     assert all(velocity.any() for name, velocity in before[2].items() if "velocity" in name)
-    learner.state()["loss_scale"].fill_(2.0**40)
-    assert learner.step(*batch, rate=0.1).isfinite()
+    trainer.state_dict()["loss_scale"].fill_(2.0**40)
+    assert trainer.step(*batch, learning_rate=0.1).isfinite()
     torch.testing.assert_close(learned(), before, atol=0, rtol=0)
-    assert learner.state()["loss_scale"] == 2.0**39
+    assert trainer.state_dict()["loss_scale"] == 2.0**39
 
 
 @pytest.mark.parametrize("kind", [CaffeSgd, Muon, ApexSgd])

@@ -13,13 +13,13 @@ from tiny import TINY, TINY_FLAGS, contents, lay_out, read_jsonl
 
 import ttn_fast
 from ttn_fast.config import recipes
-from ttn_fast.train import takeover
+from ttn_fast.train import resume
 
 SPEED = "images_per_second", "data_wait", "seconds_left"
 RECIPES = pytest.mark.parametrize("recipe", ["paper", "small"])
 
 
-def interrupt(_learner):
+def interrupt(_trainer):
     raise KeyboardInterrupt
 
 
@@ -79,7 +79,7 @@ def test_overwriting_starts_afresh(train, tmp_path):
     assert_same_run(tmp_path / "whole", tmp_path / "replaced")
 
 
-def fail(_learner):
+def fail(_trainer):
     raise torch.OutOfMemoryError
 
 
@@ -122,11 +122,11 @@ def test_a_kill_at_each_file_operation_of_a_takeover(tmp_path):
     old, new, seen = run("old", 9), run("new", 3), []
     for nth in itertools.count():
         model = lay_out(tmp_path / str(nth), old | {"checkpoints/mine.safetensors": "mine"})
-        lay_out(takeover.begin_aside(model), new)
-        if not is_killed(partial(takeover.take_over, model), nth):
+        lay_out(resume.begin_aside(model), new)
+        if not is_killed(partial(resume.take_over, model), nth):
             break
-        seen.append(takeover.run_file(model).read_text())
-        takeover.settle(model)
+        seen.append(resume.run_file(model).read_text())
+        resume.settle(model)
         found = {str(name): content.decode() for name, content in contents(model).items()}
         assert found == {"old": old, "new": new}[seen[-1]] | {"checkpoints/mine.safetensors": "mine"}
     assert seen[0] == "old" and seen[1:] == ["new"] * (len(seen) - 1) and len(seen) > 8

@@ -113,7 +113,17 @@ _QUERIES = ["boats sailing into the harbour", "snow on a summit", "a planet with
 
 
 def demo(out: PathLike = "ttn-demo", *, device: str = "auto", seed: int = 0, overwrite: bool = False) -> dict[str, Any]:
-    """The whole flow, offline, on a synthetic corpus that it draws itself."""
+    """The whole flow, offline, on a synthetic corpus that it draws itself.
+
+    Args:
+        out: The folder to write. The other arguments are `run`'s.
+
+    Returns:
+        What `run` returns, with the results of a few `searches`.
+
+    Example:
+        >>> ttn_fast.demo()["searches"]
+    """
     logger.info(f"The demo's corpus is synthetic: {_ARTICLES} drawn pictures with made-up articles.")
     source = Path(out, "synthetic")
     if not source.exists():

@@ -27,7 +27,17 @@ _PACKAGES = [
 
 
 def doctor(*, device: str = "auto") -> dict[str, Any]:
-    """Run each stage's code on a few numbers. A check that fails doesn't stop the others."""
+    """Run each stage's code on a few numbers. A check that fails doesn't stop the others.
+
+    Args:
+        device: The one to check, as in `run`.
+
+    Returns:
+        Whether all is `ok`, each of the `checks`, the `versions`, and what is `missing` for a GPU.
+
+    Example:
+        >>> ttn_fast.doctor()["ok"]
+    """
     checks: dict[str, Callable[[], str]] = {
         "device": partial(_device, device),
         "pictures": partial(_pictures, device),
@@ -120,18 +130,18 @@ def _training(name: str) -> str:
     from ttn_fast.config.settings import ModelSettings, TrainSettings
     from ttn_fast.models.start import new_network
     from ttn_fast.train.cuda_graph import WARM_UP
-    from ttn_fast.train.learner import Learner
+    from ttn_fast.train.trainer import Trainer
     from ttn_fast.utils.devices import DTYPES, choose_device, choose_precision
 
     device, model = choose_device(name), ModelSettings(channels=(16,) * 5, hidden=32, dropout=0.1, crop_size=67)
     images = 50 * torch.randn(4, 3, 67, 67, generator=torch.Generator().manual_seed(0)).to(device)
     targets = torch.eye(8, device=device)[:4]
     dtype = DTYPES[choose_precision("auto", device)[0]]
-    with closing(Learner(new_network(model, targets.mean(0), 0), TrainSettings(), device, dtype)) as learner:
-        first, *_, last = (learner.step(images, targets, rate=0.01).item() for _ in range(WARM_UP + 4))
+    with closing(Trainer(new_network(model, targets.mean(0), 0), TrainSettings(), device, dtype)) as trainer:
+        first, *_, last = (trainer.step(images, targets, learning_rate=0.01).item() for _ in range(WARM_UP + 4))
     if not last < 0.8 * first:
         raise ArithmeticError(f"the loss went from {first:.2f} to {last:.2f}")
-    graph = f", with the CUDA graph {f'off ({learner.why_eager})' if learner.why_eager else 'on'}" * (
+    graph = f", with the CUDA graph {f'off ({trainer.why_eager})' if trainer.why_eager else 'on'}" * (
         device.type == "cuda"
     )
     return f"a tiny CaffeNet's loss falls from {first:.2f} to {last:.2f}{graph}"

@@ -8,7 +8,7 @@ from typing import Any
 
 from ttn_fast.config import Settings, suggestion
 from ttn_fast.config.settings import (
-    CAFFENETS,
+    NETWORKS,
     DownloadSettings,
     FeedSettings,
     IngestSettings,
@@ -100,7 +100,7 @@ def resolve(recipe: PathLike | None, settings: Mapping[str, Any] | None, default
     """The named recipe or TOML file, or else `default`, with `settings` on top. A backbone brings `pretrained`."""
     name, from_file = _read(recipe)
     values = from_file | dict(settings or {})
-    if values.get("model.backbone", "caffenet") not in CAFFENETS:
+    if values.get("model.backbone", "caffenet") not in NETWORKS:
         default = PRETRAINED.name
     return RECIPES[name or default].changed(values)
 

@@ -1,7 +1,8 @@
 """Every setting, by section. `docs/settings.md` is written from this file."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from ttn_fast.config import Settings, setting
 from ttn_fast.errors import InputError
@@ -70,7 +71,28 @@ class FeedSettings(Settings):
 
 
 LAYERS = ("pool5", "fc6", "fc7", "prob")
-CAFFENETS = ("caffenet", "caffenet-bn", "caffenet-6")
+
+
+class NetworkSpec(NamedTuple):
+    """What a name in `model.backbone` stands for. It is only data, so that settings are checked without torch."""
+
+    network: str  # "module:Class", a subclass of `models.network.Network`
+    loss: str = ""  # a key of `models.losses.LOSSES`; by default, the one that suits the text encoder
+    check: Callable[["ModelSettings"], None] = lambda _: None  # raises InputError for sizes that it cannot take
+
+
+def _check_caffenet(settings: "ModelSettings") -> None:
+    if settings.crop_size % 4 != 3:
+        raise InputError(
+            f"model.crop_size must be 3 more than a multiple of 4 to fit conv1, such as {settings.crop_size | 3}."
+        )
+    if any(width % 2 for width in settings.channels):
+        raise InputError(f"model.channels must be even, not {list(settings.channels)}.")
+
+
+CAFFENET = NetworkSpec("ttn_fast.models.caffenet:CaffeNet", check=_check_caffenet)
+PRETRAINED = NetworkSpec("ttn_fast.models.pretrained:PretrainedNet")  # for any name that is not registered
+NETWORKS = {"caffenet": CAFFENET, "caffenet-bn": CAFFENET, "caffenet-6": CAFFENET}
 
 
 def check_layer(layer: str) -> str:
@@ -101,8 +123,12 @@ class ModelSettings(Settings):
     average_flip: bool = setting(False, "Embed the mean of a picture and its mirror image, at twice the cost.")
 
     @property
+    def spec(self) -> NetworkSpec:
+        return NETWORKS.get(self.backbone, PRETRAINED)
+
+    @property
     def is_pretrained(self) -> bool:
-        return self.backbone not in CAFFENETS
+        return self.backbone not in NETWORKS
 
     @property
     def is_frozen(self) -> bool:
@@ -113,15 +139,10 @@ class ModelSettings(Settings):
         if self.crop_size > self.image_size:
             raise InputError(f"model.crop_size, {self.crop_size}, must not exceed model.image_size, {self.image_size}.")
         if not self.backbone:
-            raise InputError(f"model.backbone is empty. Give {', '.join(CAFFENETS)}, or a pretrained model.")
+            raise InputError(f"model.backbone is empty. Give {', '.join(NETWORKS)}, or a pretrained model.")
         if self.finetune and not self.is_pretrained:
             raise InputError(f"model.finetune is for a pretrained backbone, and {self.backbone} trains from scratch.")
-        if self.crop_size % 4 != 3 and not self.is_pretrained:
-            raise InputError(
-                f"model.crop_size must be 3 more than a multiple of 4 to fit conv1, such as {self.crop_size | 3}."
-            )
-        if any(width % 2 for width in self.channels):
-            raise InputError(f"model.channels must be even, not {list(self.channels)}.")
+        self.spec.check(self)
 
 
 _AUTO_EPOCHS, _FEWEST_AUTO_STEPS, _MOST_AUTO_STEPS = 24, 200, 10_000
@@ -174,7 +195,7 @@ class TrainSettings(Settings):
     def seconds_between_checkpoints(self, on_gpu: bool) -> float:
         return _AUTO_CHECKPOINT_SECONDS * on_gpu if self.checkpoint_seconds == "auto" else self.checkpoint_seconds
 
-    def rate_at(self, step: int, steps: int) -> float:
+    def learning_rate_at(self, step: int, steps: int) -> float:
         """The rate of the update that follows `step` finished ones."""
         decay = 0.1 ** (step // self.drop_every) if self.schedule == "step" else 1 - step / steps
         return self.learning_rate * decay * min(1, (step + 1) / (self.warmup + 1))

@@ -18,7 +18,7 @@ from ttn_fast.config.settings import FeedSettings, ModelSettings
 from ttn_fast.corpus.store import Corpus
 from ttn_fast.data.decoders import choose_decoder, resized
 from ttn_fast.data.decoders.pool import DecoderPool
-from ttn_fast.data.sampler import Samples, SampleStream, split
+from ttn_fast.data.sampler import Samples
 from ttn_fast.errors import InputError
 from ttn_fast.kernels import cuda
 from ttn_fast.kernels.crop_flip_normalise import crop_flip_normalise, unpack
@@ -214,18 +214,9 @@ class Batch:
     ids: Tensor  # int64 [n]: each image's row in the corpus
 
 
-def batches(
-    targets: Targets,
-    feed: FeedSettings,
-    model: ModelSettings,
-    batch_size: int,
-    seed: int,
-    start: int,
-    device: torch.device,
+def user_batches(
+    loader: Loader, batches: Iterable[Samples], targets: Targets, model: ModelSettings, device: torch.device
 ) -> Iterator[Batch]:
-    stream = SampleStream(split(targets, feed.held_out, seed)[0], batch_size, model, seed)
-    loader, _ = choose_loader(feed, targets.corpus, model, batch_size, device, torch.float32)
-    return (
-        Batch(unpack(packed, model.crop_size), samples.targets, torch.from_numpy(samples.ids))
-        for samples, packed in with_targets(loader, stream.starting_at(start), targets, device)
-    )
+    """For a user's own loop, whose network does not take packed images."""
+    loaded = with_targets(loader, batches, targets, device)
+    return (Batch(unpack(x, model.crop_size), samples.targets, torch.from_numpy(samples.ids)) for samples, x in loaded)

@@ -1,4 +1,4 @@
-"""The sample stream. Order, crop and flip are a pure function of (seed, step), so there is no loader state to save.
+"""The sampler. Order, crop and flip are a pure function of (seed, step), so there is no loader state to save.
 
 The randomness is a hash of our own, because NumPy does not promise the same numbers from one version to the next.
 """
@@ -15,6 +15,7 @@ from ttn_fast.text.targets import Targets
 from ttn_fast.utils.parallel import low_priority_thread
 
 _MOST_HELD_OUT = 1000
+_LARGE_CORPUS = 2000  # a smaller one is shuffled anew for each batch, in less time than a thread takes to start
 _SPLIT, _ORDER, _CROP, _MIXUP, _DRAW = range(5)
 
 
@@ -24,7 +25,7 @@ class Samples(NamedTuple):
     targets: Any = None  # `loaders.with_targets` puts a tensor of [n, topics] here
 
 
-class SampleStream:
+class Sampler:
     """Epochs follow one another without a gap, so every batch is full, however few the images."""
 
     def __init__(self, images: np.ndarray, batch_size: int, model: ModelSettings, seed: int) -> None:
@@ -43,7 +44,9 @@ class SampleStream:
         return map(self.at, itertools.count(step))
 
     def _shuffled(self, epoch: int) -> np.ndarray:
-        """A thread shuffles the next epoch meanwhile: for all of Wikipedia that takes as long as 200 steps on a GPU."""
+        """A large corpus's next epoch is shuffled meanwhile: for all of Wikipedia that lasts 200 steps of a GPU."""
+        if len(self._images) < _LARGE_CORPUS:
+            return self._order(epoch)
         if epoch not in self._orders or epoch + 1 not in self._orders:
             thread = low_priority_thread()
             self._orders = {one: self._orders.get(one) or thread.submit(self._order, one) for one in (epoch, epoch + 1)}

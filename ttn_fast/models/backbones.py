@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ttn_fast.config import suggestion
-from ttn_fast.config.settings import CAFFENETS, ModelSettings
+from ttn_fast.config.settings import NETWORKS, ModelSettings
 from ttn_fast.errors import InputError
 from ttn_fast.models.plain import Backbone
 from ttn_fast.storage.artefact import content_hash, digest
@@ -85,8 +85,8 @@ def _hub_name(timm_name: str) -> str:
     known = timm.list_pretrained()
     if timm_name not in known and timm_name not in timm.list_models():
         raise InputError(
-            f"There is no backbone {timm_name}.{suggestion(timm_name, [*CAFFENETS, *known])} "
-            f"Give {', '.join(CAFFENETS)}, a timm name, a Hugging Face name as owner/model, or a folder."
+            f"There is no backbone {timm_name}.{suggestion(timm_name, [*NETWORKS, *known])} "
+            f"Give {', '.join(NETWORKS)}, a timm name, a Hugging Face name as owner/model, or a folder."
         )
     if not (name := getattr(timm.get_pretrained_cfg(timm_name), "hf_hub_id", None)):
         raise InputError(f"timm has no weights for {timm_name} on the Hugging Face hub. Choose another backbone.")

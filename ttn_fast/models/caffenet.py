@@ -1,5 +1,7 @@
 """CaffeNet on the fused operators. Its parameters have Caffe's names and shapes."""
 
+from typing import Any, Self
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -8,7 +10,9 @@ from ttn_fast.config.settings import ModelSettings
 from ttn_fast.kernels.bias_relu_pool_lrn import Pool, bias_relu_pool_lrn
 from ttn_fast.kernels.convolve import convolve
 from ttn_fast.kernels.crop_flip_normalise import CELL, PACKED_CHANNELS, pack
+from ttn_fast.models.losses import LOSSES, Loss
 from ttn_fast.models.network import Network, Trunk
+from ttn_fast.storage.artefact import Artefact
 
 _POOL, _ALIGNED_POOL = Pool(window=3, stride=2), Pool(window=3, stride=2, padding=1)
 
@@ -16,8 +20,8 @@ _POOL, _ALIGNED_POOL = Pool(window=3, stride=2), Pool(window=3, stride=2, paddin
 class CaffeNet(Network):
     """`caffenet-6` lacks the first two convolutions, so its third reads the pixels, with conv1's form and name."""
 
-    def __init__(self, settings: ModelSettings, topics: int, seed: int = 0, measure: str = "kl") -> None:
-        super().__init__(settings, seed, measure)
+    def __init__(self, settings: ModelSettings, outputs: int, seed: int = 0, loss: Loss = LOSSES["sigmoid"]) -> None:
+        super().__init__(settings, outputs, seed, loss)
         self.has_batch_norm, self._is_short = settings.backbone == "caffenet-bn", settings.backbone == "caffenet-6"
         c1, c2, c3, c4, c5 = settings.channels
         groups, bias = (1, False) if self.has_batch_norm else (2, True)
@@ -32,22 +36,39 @@ class CaffeNet(Network):
             self.conv3 = nn.Conv2d(c2, c3, 3, padding=1, bias=bias)
         self.conv4 = nn.Conv2d(c3, c4, 3, padding=1, groups=groups, bias=bias)
         self.conv5 = nn.Conv2d(c4, c5, 3, padding=1, groups=groups, bias=bias)
-        self._add_dense_layers(c5 if self.has_batch_norm else c5 * self.pool5_side**2, topics)
+        self.add_dense_layers(c5 if self.has_batch_norm else c5 * self.pool5_side**2, outputs)
         self.norms = nn.ModuleList(map(nn.BatchNorm2d, settings.channels if self.has_batch_norm else ()))
         self.to(memory_format=torch.channels_last)
+
+    def initialise(self, mean_targets: Tensor) -> None:
+        """Without batch norm, as Caffe's reference CaffeNet does."""
+        if self.has_batch_norm:
+            return super().initialise(mean_targets)
+        for name, weight in self.named_parameters():
+            if name.endswith(".weight"):
+                nn.init.normal_(weight, std=0.005 if name.startswith(("fc6", "fc7")) else 0.01)
+            else:
+                weight.fill_(0 if name.startswith(("conv1", "conv3", "fc8")) else 1)
+
+    @classmethod
+    def from_weights(cls, model: Artefact, weights: dict[str, Tensor], *arguments: Any) -> Self:
+        with torch.device("meta"):  # drawing 57M random weights would take longer than loading them
+            network = cls(*arguments)
+        network.load_state_dict({name: mapped.clone() for name, mapped in weights.items()}, assign=True)
+        return network.to(memory_format=torch.channels_last)
 
     def aligned_conv5(self, images: Tensor) -> Tensor:
         """conv5 after ReLU, padded as Fast R-CNN pads it: cell i is centred on pixel i × `conv5_stride`."""
         x = dict(self._convolutions(F.pad(images, [11 // 2] * 4), _ALIGNED_POOL))["conv5"]
         return x if self.has_batch_norm else bias_relu_pool_lrn(x, _bias(self.conv5))
 
-    def _trunk(self, images: Tensor) -> Trunk:
+    def trunk(self, images: Tensor) -> Trunk:
         x = yield from self._convolutions(images, _POOL)
         if self.has_batch_norm:
             return F.max_pool2d(x, *_POOL, ceil_mode=True)
         return bias_relu_pool_lrn(x, _bias(self.conv5), _POOL)
 
-    def _for_fc6(self, pool5: Tensor) -> Tensor:
+    def fc6_input(self, pool5: Tensor) -> Tensor:
         return pool5.mean((2, 3)) if self.has_batch_norm else pool5.flatten(1)
 
     def _convolutions(self, images: Tensor, pool: Pool) -> Trunk:

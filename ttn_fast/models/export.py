@@ -11,11 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ttn_fast.config.settings import IngestSettings
+from ttn_fast.config.settings import CAFFENET, PRETRAINED, IngestSettings, ModelSettings
 from ttn_fast.errors import InputError
 from ttn_fast.kernels.crop_flip_normalise import MEAN_BGR
 from ttn_fast.models import plain
 from ttn_fast.models.bundle import WEIGHTS, load_network
+from ttn_fast.models.losses import LOSSES, choose_loss
 from ttn_fast.models.network import Network
 from ttn_fast.models.pretrained import PretrainedNet
 from ttn_fast.sources.pictures import SIDE
@@ -25,15 +26,32 @@ from ttn_fast.utils.extras import require
 from ttn_fast.utils.files import PathLike, atomic, write_json
 
 _OUTPUTS = ("prob", "fc7", "fc6", "pool5")
+_PLAIN_LOSSES = LOSSES["sigmoid"], LOSSES["signed-sigmoid"]
 _OPSET = 18
 _MOST_ONNX_BYTES = 3 * 2**29  # beyond this, the exporter no longer writes one file
 
 
 def export_model(model: PathLike, out: PathLike, *, format: str = "onnx", overwrite: bool = False) -> dict[str, Any]:
-    """Write one ONNX file, or a folder that `torch.hub.load` opens. Both state their preprocessing."""
+    """Write one ONNX file, or a folder that `torch.hub.load` opens. Both state their preprocessing.
+
+    Args:
+        model: A MODEL.
+        out: The file for the `format` "onnx", or the folder for "torch". `overwrite` replaces it.
+
+    Returns:
+        Its `input`, `outputs` and `preprocessing`, and the `measure` to compare `prob` by.
+
+    Example:
+        >>> ttn_fast.export_model("out/model", "model.onnx")["outputs"]
+    """
     if format not in ("onnx", "torch"):
         raise InputError(f"--format must be onnx or torch, not {format!r}.")
     trained = Artefact.open(model, "model")
+    settings = ModelSettings.stored(trained.settings)
+    if settings.spec not in (CAFFENET, PRETRAINED) or choose_loss(settings, trained) not in _PLAIN_LOSSES:
+        raise InputError(
+            f"{settings.backbone}, with this loss, has no plain PyTorch form in models/plain.py to export."
+        )
     config = (_write_onnx if format == "onnx" else _write_torch)(trained, Path(out), overwrite)
     facts = {key: config[key] for key in ("input", "outputs", "preprocessing", "measure")}
     return {"format": format, "path": str(out)} | facts | trained.provenance
@@ -125,7 +143,7 @@ def _config(network: Network, trained: Artefact) -> dict[str, Any]:
             f"For ttn-fast's very pixels, squash to {SIDE}x{SIDE} and pass through a 4:2:0 JPEG of quality {quality}."
             + squash
         ),
-        "measure": network.measure,
+        "measure": network.loss.metric,
         **{name.removeprefix("model."): value for name, value in settings.by_name().items()},
         "stored_size": SIDE,
         "jpeg_quality": quality,

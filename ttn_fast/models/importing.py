@@ -36,7 +36,17 @@ _WITHOUT_EFFECT = ("Dropout", "Split", "Flatten")
 
 
 def import_model(file: PathLike, out: PathLike, *, overwrite: bool = False) -> dict[str, Any]:
-    """Make a MODEL of a CaffeNet's .caffemodel. It embeds and searches images, and has no text side."""
+    """Make a MODEL of a CaffeNet's .caffemodel. It embeds and searches images, and has no text side.
+
+    Args:
+        file, out: The .caffemodel, and the MODEL to write. `overwrite` replaces another.
+
+    Returns:
+        The MODEL's summary.
+
+    Example:
+        >>> ttn_fast.import_model("caffenet.caffemodel", "model")
+    """
     path = existing(file)
     with open_output(out, "model", overwrite, reads=[path]) as output:
         if (output.path / RUN).exists():  # its checkpoints and log would pass for the imported model's

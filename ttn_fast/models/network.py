@@ -5,7 +5,8 @@ A network computes in the type of its weights. Mixed precision lowers those; bia
 
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterator, Sequence
-from typing import Self
+from pathlib import Path
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -13,29 +14,59 @@ from torch import Tensor, nn
 
 from ttn_fast.config.settings import ModelSettings, check_layer
 from ttn_fast.kernels.bias_relu_pool_lrn import bias_relu_pool_lrn
+from ttn_fast.kernels.crop_flip_normalise import PACKED_CHANNELS, unpack
 from ttn_fast.kernels.dropout import dropout
 from ttn_fast.kernels.tensors import accumulator
+from ttn_fast.models.losses import Loss
+from ttn_fast.storage.artefact import Artefact
 
 Trunk = Generator[tuple[str, Tensor], None, Tensor]  # yields the stages before pool5, and returns pool5
 
 
 class Network(nn.Module, ABC):
-    """Takes `[n, 3, h, w]` BGR images on a 0–255 scale less the mean, or those packed, and gives topic logits."""
+    """Takes `[n, 3, h, w]` BGR images on a 0–255 scale less the mean, or those packed, and gives topic logits.
+
+    A subclass builds its layers, calls `add_dense_layers`, and defines `trunk`.
+    """
 
     step: Tensor
-    first_sample = 0  # this process's place in the whole batch, which dropout draws by
+    first_sample = 0  # this rank's place in the whole batch, which dropout draws by
 
-    def __init__(self, settings: ModelSettings, seed: int, measure: str) -> None:
+    def __init__(self, settings: ModelSettings, outputs: int, seed: int, loss: Loss) -> None:
         super().__init__()
-        self.settings, self.seed, self.measure = settings, seed, measure
+        self.settings, self.seed, self.loss = settings, seed, loss
         # Dropout's clock. It advances by itself, so the network also trains in a user's own loop.
         self.register_buffer("step", torch.tensor(0, device="cpu"), persistent=False)
+
+    @abstractmethod
+    def trunk(self, images: Tensor) -> Trunk: ...
+
+    def fc6_input(self, pool5: Tensor) -> Tensor:
+        return pool5.flatten(1).to(self.fc6.weight.dtype)
+
+    def initialise(self, mean_targets: Tensor) -> None:
+        """Start by predicting the mean target, so that a short run spends no steps on learning it."""
+        self.fc8.weight.mul_(0.1)
+        self.fc8.bias.copy_(self.loss.best_logits(mean_targets))
+
+    @classmethod
+    def from_weights(cls, model: Artefact, weights: dict[str, Tensor], *arguments: Any) -> Self:
+        """`arguments` are the constructor's."""
+        (network := cls(*arguments)).load_state_dict(weights)
+        return network
+
+    def save_extras(self, folder: Path) -> None:
+        """Write what `from_weights` needs beside the settings and the weights."""
+
+    def unpacked(self, images: Tensor) -> Tensor:
+        """`[n, 3, h, w]`, whichever form they came in."""
+        return unpack(images, self.settings.crop_size) if images.shape[1] == PACKED_CHANNELS else images
 
     def forward(self, images: Tensor) -> Tensor:
         return next(values for name, values in self.stages(images) if name == "prob")
 
     def features(self, images: Tensor, layer: str) -> Tensor:
-        """`[n, d]` float32 activations, after ReLU. `prob` is the sigmoids: summing to 1 for KL, else in ±1."""
+        """`[n, d]` float32 activations, after ReLU. `prob` is the loss's activation of the logits."""
         return self.features_of(images, [layer])[layer]
 
     def features_of(self, images: Tensor, layers: Sequence[str]) -> dict[str, Tensor]:
@@ -48,8 +79,8 @@ class Network(nn.Module, ABC):
                 found[name] = values.flatten(1).float()
             if len(found) == len(wanted):
                 break
-        if (logits := found.get("prob")) is not None:
-            found["prob"] = F.logsigmoid(logits).softmax(1) if self.measure == "kl" else (logits / 2).tanh()
+        if "prob" in found:
+            found["prob"] = self.loss.activation(found["prob"])
         return found
 
     def compute_in(self, dtype: torch.dtype) -> Self:
@@ -58,25 +89,19 @@ class Network(nn.Module, ABC):
                 parameter.data = parameter.data.to(dtype)
         return self
 
-    def _add_dense_layers(self, inputs: int, topics: int) -> None:
+    def add_dense_layers(self, inputs: int, topics: int) -> None:
         self.fc6 = nn.Linear(inputs, self.settings.hidden)
         self.fc7 = nn.Linear(self.settings.hidden, self.settings.hidden)
         self.fc8 = nn.Linear(self.settings.hidden, topics)
 
-    @abstractmethod
-    def _trunk(self, images: Tensor) -> Trunk: ...
-
-    @abstractmethod
-    def _for_fc6(self, pool5: Tensor) -> Tensor: ...
-
     def stages(self, images: Tensor) -> Iterator[tuple[str, Tensor]]:
         """Each layer's output in turn, computed as it is asked for. The last is the logits."""
-        x = yield from self._trunk(images)
+        x = yield from self.trunk(images)
         yield "pool5", x
         yield from self.dense_stages(x)
 
     def dense_stages(self, pool5: Tensor) -> Iterator[tuple[str, Tensor]]:
-        x = self._for_fc6(pool5)
+        x = self.fc6_input(pool5)
         for name, layer, stream in (("fc6", self.fc6, 0), ("fc7", self.fc7, 1)):
             x = bias_relu_pool_lrn(F.linear(x, layer.weight)[:, :, None, None], layer.bias).flatten(1)
             yield name, x

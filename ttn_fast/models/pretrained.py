@@ -1,43 +1,61 @@
 """The dense layers of CaffeNet on a pretrained backbone, whose one vector an image stands as pool5."""
 
-from typing import Self
+import json
+from pathlib import Path
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ttn_fast.config.settings import ModelSettings
-from ttn_fast.kernels.crop_flip_normalise import MEAN_BGR, PACKED_CHANNELS, unpack
+from ttn_fast.kernels.crop_flip_normalise import MEAN_BGR
 from ttn_fast.kernels.tensors import accumulator
+from ttn_fast.models.backbones import published_backbone, stored_backbone
+from ttn_fast.models.losses import Loss
 from ttn_fast.models.network import Network, Trunk
 from ttn_fast.models.plain import Backbone
+from ttn_fast.storage.artefact import Artefact
+from ttn_fast.utils.files import write_json
+
+_BACKBONE = "backbone.json"
 
 
 class PretrainedNet(Network):
     """In place of images it also takes their pool5, `[n, d]`, which a frozen backbone computes only once."""
 
     def __init__(
-        self, settings: ModelSettings, backbone: Backbone, topics: int, seed: int = 0, measure: str = "kl"
+        self, settings: ModelSettings, outputs: int, seed: int, loss: Loss, backbone: Backbone | None = None
     ) -> None:
-        super().__init__(settings, seed, measure)
-        self.backbone = backbone
-        self._add_dense_layers(backbone.description["width"], topics)
+        super().__init__(settings, outputs, seed, loss)
+        with torch.random.fork_rng(devices=[]):  # what its library draws must not change the dense layers' start
+            self.backbone = backbone or published_backbone(settings)
+        self.add_dense_layers(self.backbone.description["width"], outputs)
         self._lowered: torch.dtype | None = None
+
+    @classmethod
+    def from_weights(cls, model: Artefact, weights: dict[str, Tensor], *arguments: Any) -> Self:
+        own = {name.removeprefix("backbone."): weights[name] for name in weights if name.startswith("backbone.")}
+        backbone = stored_backbone(arguments[0], json.loads(model.load(_BACKBONE, Path.read_bytes)), own)
+        return super().from_weights(model, weights, *arguments, backbone)
+
+    def save_extras(self, folder: Path) -> None:
+        write_json(folder / _BACKBONE, self.backbone.description)
 
     def compute_in(self, dtype: torch.dtype) -> Self:
         """The backbone keeps its float32 weights, and autocast knows which of its operators bear less."""
         self._lowered = None if dtype == torch.float32 else dtype
         return super().compute_in(dtype)
 
-    def _trunk(self, images: Tensor) -> Trunk:
+    def trunk(self, images: Tensor) -> Trunk:
         yield from ()
         if images.ndim == 2:
             return images
-        bgr = accumulator(unpack(images, self.settings.crop_size) if images.shape[1] == PACKED_CHANNELS else images)
+        bgr = accumulator(self.unpacked(images))
         rgb = (bgr + bgr.new_tensor(MEAN_BGR)[:, None, None]).flip(1)
         with torch.autocast(rgb.device.type, self._lowered, enabled=self._lowered is not None):
             return accumulator(self.backbone(rgb))
 
-    def _for_fc6(self, pool5: Tensor) -> Tensor:
+    def fc6_input(self, pool5: Tensor) -> Tensor:
         """Backbones differ widely in scale."""
         return F.layer_norm(pool5, pool5.shape[1:]).to(self.fc6.weight.dtype)

@@ -3,10 +3,13 @@
 The step pays for one copy of the state. A thread checks that copy and writes it.
 """
 
+import signal
+import threading
 import time
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Self
 
@@ -25,6 +28,7 @@ from ttn_fast.utils.parallel import low_priority_thread
 
 _FOLDER, _KEPT = "checkpoints", 3
 _CHECKSUM = "crc32"
+_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
 
 
 class Checkpoints:
@@ -35,9 +39,6 @@ class Checkpoints:
         self._writing: Future[None] | None = None
         self._copy: dict[str, Tensor] = {}
         self._last_saved = time.monotonic()
-
-    def __len__(self) -> int:
-        return len(checkpoint_files(self._model_folder))
 
     def __enter__(self) -> Self:
         return self
@@ -142,3 +143,25 @@ def _checksum(state: dict[str, Tensor]) -> int:
     for name in sorted(state):
         checksum = zlib.crc32(state[name].numpy().data, zlib.crc32(name.encode(), checksum))
     return checksum
+
+
+@contextmanager
+def stop_requests(listens: bool) -> Iterator[list[signal.Signals]]:
+    """The signals so far that ask a run to checkpoint and stop. A second Ctrl-C stops it at once.
+
+    Python lets only the main thread listen.
+    """
+    received: list[signal.Signals] = []
+
+    def note(number: int, _frame: object) -> None:
+        if number == signal.SIGINT and number in received:
+            raise KeyboardInterrupt
+        received.append(signal.Signals(number))
+
+    listens = listens and threading.current_thread() is threading.main_thread()
+    before = {number: signal.signal(number, note) for number in _SIGNALS if listens}
+    try:
+        yield received
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

@@ -9,13 +9,17 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from ttn_fast.config.settings import ModelSettings, TrainSettings
+from ttn_fast.kernels import cuda, selftest
+from ttn_fast.train.optimisers import OPTIMISERS
+from ttn_fast.utils.devices import DTYPES
 from ttn_fast.utils.streams import background_paused
 
 WARM_UP = 11
 
 
 class Graphed:
-    """Calls `step`, and after the warm-up replays it. Every call counts: none is a rehearsal.
+    """Calls `step`, and after the warm-up replays it. The warm-up steps count as training.
 
     `step` must never wait for the GPU, must keep all its state in tensors that it changes in place, and must take the
     same shapes every time.
@@ -56,3 +60,31 @@ class Graphed:
         # In the default mode, a CUDA call by NCCL's watchdog or the checkpoints' thread would spoil the capture.
         with background_paused(), torch.cuda.graph(self._graph, stream=self._stream, capture_error_mode="thread_local"):
             self._output = self._step(*self._inputs)
+
+
+def why_eager(
+    model: ModelSettings, settings: TrainSettings, device: torch.device, dtype: torch.dtype, has_ddp: bool
+) -> str:
+    """Why the step is not a CUDA graph. Empty if it is."""
+    if device.type != "cuda":
+        return "there is no GPU in use"
+    if not settings.cuda_graph:
+        return "as asked"
+    if model.is_pretrained:
+        return "a pretrained backbone's code may wait for the GPU"
+    if has_ddp and "nccl" not in torch.distributed.get_backend():
+        return "only NCCL's all-reduce can be captured"
+    if OPTIMISERS[settings.optimizer].reads_rate:
+        return f"{settings.optimizer} takes its rate from the host"
+    precision = next(name for name in DTYPES if DTYPES[name] == dtype)
+    failed_kernels = [] if cuda.why_unavailable() else list(cuda.failures(device))
+    test = [
+        "ttn_fast.train.selftests:difference",
+        model.backbone,
+        settings.optimizer,
+        precision,
+        has_ddp,
+        failed_kernels,
+    ]
+    (result,) = selftest.results("the graphed step", {"graph": test}, device).values()
+    return result.problem and f"it failed its self-test: {result.problem}"

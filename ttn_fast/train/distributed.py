@@ -1,6 +1,6 @@
-"""The processes that torchrun started for one run. Alone, a process is a team of one, and nothing here communicates.
+"""The ranks that torchrun started for one run. In a single process, nothing here communicates.
 
-Tensors go through NCCL on GPUs and Gloo on CPUs. Decisions always go through Gloo, so they never wait for a GPU.
+Tensors go through NCCL on GPUs and Gloo on CPUs. Stops and errors always go through Gloo, so they never wait for a GPU.
 """
 
 import os
@@ -27,74 +27,76 @@ _LOST = "Another process of this run ended or stopped answering. The same comman
 
 
 @dataclass(frozen=True)
-class Team:
+class DistributedContext:
     rank: int = 0
-    size: int = 1
-    decisions: Any = None  # a Gloo group
+    world_size: int = 1
+    control_group: Any = None  # a Gloo group
 
     @property
-    def leads(self) -> bool:
-        """Only the leader writes, so the others need not see its disk."""
+    def is_primary(self) -> bool:
+        """Only the primary rank writes, so the others need not see its disk."""
         return self.rank == 0
 
     @property
     def is_distributed(self) -> bool:
         """Also in a process group of one, so that one GPU can try the code for many."""
-        return self.size > 1 or self.decisions is not None
+        return self.world_size > 1 or self.control_group is not None
 
     def share(self, count: int) -> slice:
-        """This process's run of `count` things. Runs differ in length by one at most."""
-        return slice(count * self.rank // self.size, count * (self.rank + 1) // self.size)
+        """This rank's slice of `count` things. The slices differ in length by one at most."""
+        return slice(count * self.rank // self.world_size, count * (self.rank + 1) // self.world_size)
 
     def sum(self, values: Iterable[float]) -> list[float]:
         total = torch.tensor(list(values), dtype=torch.float64)
-        if self.size > 1:
-            dist.all_reduce(total, group=self.decisions)
+        if self.world_size > 1:
+            dist.all_reduce(total, group=self.control_group)
         return total.tolist()
 
-    def from_leader(self, work: Callable[[], T]) -> T:
-        """The leader does `work`, and all get its result or its refusal."""
-        if self.size == 1:
+    def on_primary(self, work: Callable[[], T]) -> T:
+        """The primary rank does `work`, and every rank gets its result or its error."""
+        if self.world_size == 1:
             return work()
         outcome: list[Any] = [None]
         try:
-            outcome[0] = work() if self.leads else None
+            outcome[0] = work() if self.is_primary else None
         except (InputError, TrainingError, OSError) as error:
             outcome[0] = error
-        dist.broadcast_object_list(outcome, 0, self.decisions)
+        dist.broadcast_object_list(outcome, 0, self.control_group)
         if isinstance(outcome[0], Exception):
             raise outcome[0]
         return outcome[0]
 
-    def copy_from_leader(self, tensors: Iterable[Tensor], device: torch.device) -> None:
-        for tensor in tensors if self.size > 1 else ():
+    def broadcast(self, tensors: Iterable[Tensor], device: torch.device) -> None:
+        for tensor in tensors if self.world_size > 1 else ():
             dist.broadcast(sent := tensor.to(device).contiguous(), 0)
             tensor.copy_(sent)
 
 
-ALONE = Team()
+SINGLE_PROCESS = DistributedContext()
 
 
 @contextmanager
-def joined(device: torch.device, patience: float) -> Iterator[Team]:
-    """The team. If a member dies, or is silent for `patience` seconds, the others end too."""
+def distributed_context(device: torch.device, patience: float) -> Iterator[DistributedContext]:
+    """If a rank dies, or is silent for `patience` seconds, the others end too."""
     if device.type == "cuda":
         torch.cuda.set_device(device)
     if not dist.is_initialized() and process_count() == 1:
-        yield ALONE
+        yield SINGLE_PROCESS
         return
     if is_ours := not dist.is_initialized():
         _start_group(device)
-    team = Team(dist.get_rank(), dist.get_world_size(), dist.new_group(backend="gloo"))
+    context = DistributedContext(dist.get_rank(), dist.get_world_size(), dist.new_group(backend="gloo"))
     beats = dist.new_group(backend="gloo", timeout=timedelta(seconds=patience))
-    with _heartbeat(beats), nullcontext() if team.leads else muted():
+    with _heartbeat(beats), nullcontext() if context.is_primary else muted():
         try:
-            yield team
+            yield context
         except RuntimeError as error:
             if isinstance(error, dist.DistError) or re.search(r"gloo.transport", str(error)):
                 raise TrainingError(_LOST) from None
             raise
-    for group in [None] if is_ours else [team.decisions, beats]:  # not after a failure, when it could wait for the dead
+    for group in (
+        [None] if is_ours else [context.control_group, beats]
+    ):  # not after a failure, when it could wait for the dead
         dist.destroy_process_group(group)
 
 

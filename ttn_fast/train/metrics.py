@@ -1,13 +1,15 @@
-"""metrics.jsonl and its TensorBoard mirror."""
+"""Measuring a run, and logging that to metrics.jsonl and TensorBoard."""
 
 import json
 import os
 import statistics
 import time
-from contextlib import closing, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
+import torch
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
@@ -17,6 +19,67 @@ from ttn_fast.utils.files import atomic
 from ttn_fast.utils.log import logger
 
 _EVENTS = "tensorboard"
+_MOST_STEPS_QUEUED = 3  # enough to keep a GPU busy; each holds a batch's memory
+
+
+class Meter:
+    """The loss, speed and wait for data of the steps since the last `reset`."""
+
+    NOTE = "loss {loss:.3f}, {images_per_second:,.0f} images/s, data wait {data_wait:.0%}"
+
+    def __init__(self, device: torch.device, batch_size: int) -> None:
+        self._device, self._batch_size, self._own_wait = device, batch_size, 0.0
+        self._gaps: list[tuple[torch.cuda.Event, torch.cuda.Event]] = []
+        self.reset()
+
+    def reset(self) -> None:
+        self._started, self._data_wait, self._losses = time.perf_counter(), 0.0, list[float]()
+
+    @contextmanager
+    def waiting_for_data(self) -> Iterator[None]:
+        """The host runs ahead of a GPU, so its clock says little there: two events on the GPU's stream time the gap."""
+        if self._device.type == "cuda":
+            if len(self._gaps) > _MOST_STEPS_QUEUED:
+                self._gaps[-_MOST_STEPS_QUEUED - 1][1].synchronize()
+            before = self._event()
+            yield
+            self._gaps.append((before, self._event()))
+        else:
+            started = time.perf_counter()
+            yield
+            self._own_wait += time.perf_counter() - started
+
+    def take_data_wait(self) -> float:
+        """This rank's seconds since the last call. It waits for the GPU."""
+        for before, after in self._gaps:
+            after.synchronize()
+            self._own_wait += before.elapsed_time(after) / 1000
+        seconds, self._own_wait, self._gaps = self._own_wait, 0.0, []
+        return seconds
+
+    def add(self, losses: Iterable[float], data_wait: float) -> None:
+        """Means over the ranks."""
+        self._losses += map(float, losses)
+        self._data_wait += float(data_wait)
+
+    def values(self, learning_rate: float, steps_left: int) -> dict[str, float]:
+        seconds, count = time.perf_counter() - self._started, len(self._losses)
+        return {
+            "loss": sum(self._losses) / count,
+            "learning_rate": learning_rate,
+            "images_per_second": count * self._batch_size / seconds,
+            "data_wait": min(self._data_wait / seconds, 1),
+            "seconds_left": steps_left * seconds / count,
+        }
+
+    def _event(self) -> torch.cuda.Event:
+        """Waiting for it sleeps, and leaves the core to the decoders."""
+        event = torch.cuda.Event(enable_timing=True, blocking=True)
+        return torch.cuda.current_stream(self._device).record_event(event)
+
+
+class MetricLogger(Protocol):
+    def add(self, step: int, values: dict[str, float], durable: bool) -> None: ...
 
 
 class Metrics:

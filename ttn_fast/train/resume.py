@@ -1,5 +1,11 @@
-"""Whether a MODEL folder's run may go on. Its plan is stored before the first step, long before its manifest."""
+"""Whether the run in a MODEL's folder may go on, and how another run replaces it.
 
+A run's plan is stored before its first step, long before its manifest. A run that replaces another keeps its plan, log
+and first checkpoint aside until that checkpoint is on disk. One rename then makes it the folder's run, and the moves
+that follow can be finished from wherever a kill stopped them.
+"""
+
+import shutil
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,8 +15,11 @@ from ttn_fast.errors import InputError
 from ttn_fast.models.bundle import RUN
 from ttn_fast.storage.artefact import Artefact, read_sealed, write_sealed
 from ttn_fast.storage.output import Output, Plan
-from ttn_fast.train.takeover import run_file
+from ttn_fast.train.checkpoints import checkpoint_files
+from ttn_fast.train.metrics import event_files
+from ttn_fast.utils.files import sync_folder
 
+_ASIDE, _TAKING_OVER = ".ttn-next-run", ".ttn-taking-over"
 FREE_TO_CHANGE = {
     "feed.loader",
     "train.cuda_graph",
@@ -79,3 +88,35 @@ def record(folder: Path, plan: Plan, recipe: str) -> None:
 def _stored(folder: Path) -> dict[str, Any]:
     file = run_file(folder)
     return read_sealed(file, "Restore it, or start again with --overwrite.") if file.exists() else {}
+
+
+def begin_aside(model: Path) -> Path:
+    (folder := model / _ASIDE).mkdir()
+    return folder
+
+
+def take_over(model: Path) -> None:
+    sync_folder(model / _ASIDE)
+    (model / _ASIDE).rename(model / _TAKING_OVER)
+    sync_folder(model)
+    settle(model)
+
+
+def settle(model: Path) -> None:
+    """Finish a takeover that had begun, and drop a run that never reached one."""
+    shutil.rmtree(model / _ASIDE, ignore_errors=True)
+    if not (new := model / _TAKING_OVER).exists():
+        return
+    if (new / RUN).exists():  # it moves first, so until then all these are the old run's
+        for file in [*checkpoint_files(model), *event_files(model)]:
+            file.unlink()
+        (new / RUN).replace(model / RUN)
+    for file in sorted(file for file in new.rglob("[!.]*") if file.is_file()):
+        (place := model / file.relative_to(new)).parent.mkdir(exist_ok=True)
+        file.replace(place)
+    shutil.rmtree(new)
+
+
+def run_file(model: Path) -> Path:
+    """For a reader that has not locked the folder, and so cannot `settle` it."""
+    return new if (new := model / _TAKING_OVER / RUN).exists() else model / RUN

@@ -17,8 +17,7 @@ from torch.profiler import ProfilerActivity
 from torch.utils.flop_counter import FlopCounterMode
 
 from ttn_fast.apps.profile.trials import seconds_per_call
-from ttn_fast.train.setup import Setup
-from ttn_fast.train.task import topic_loss
+from ttn_fast.train.run import TopicTrainer
 
 _Mark = Callable[[str, str], None]  # a layer's forward or backward pass has just been queued
 
@@ -32,14 +31,14 @@ def matrix_product_flops(device: torch.device, dtype: torch.dtype, seconds: floa
     return max(speeds)
 
 
-def time_layers(setup: Setup, seconds: float) -> list[dict[str, Any]]:
+def time_layers(trainer: TopicTrainer, seconds: float) -> list[dict[str, Any]]:
     """Median milliseconds of each layer, the loss and the optimiser, with the arithmetic of each."""
-    with closing(setup.task.batches(0)) as batches:
+    with closing(trainer.task.batches(0)) as batches:
         batch = next(batches)
-    flops = _flops(setup, batch)
+    flops = _flops(trainer, batch)
     times, deadline = defaultdict(list), time.perf_counter() + seconds
     for passes in itertools.count(1):
-        for key, milliseconds in _timed_pass(setup, batch, list(flops)).items():
+        for key, milliseconds in _timed_pass(trainer, batch, list(flops)).items():
             times[key].append(milliseconds)
         if passes >= 2 and time.perf_counter() > deadline:
             break
@@ -50,29 +49,29 @@ def time_layers(setup: Setup, seconds: float) -> list[dict[str, Any]]:
     return list(rows.values())
 
 
-def write_trace(setup: Setup, path: Path) -> None:
+def write_trace(trainer: TopicTrainer, path: Path) -> None:
     """One eager step with its loading, in Chrome's trace format."""
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # torch's tracer otherwise chatters on stderr
-    kinds = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * (setup.training.device.type == "cuda")]
-    with closing(setup.task.batches(0)) as batches:
-        names = list(_flops(setup, next(batches)))
+    kinds = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * (trainer.device.type == "cuda")]
+    with closing(trainer.task.batches(0)) as batches:
+        names = list(_flops(trainer, next(batches)))
         with torch.profiler.profile(activities=kinds, record_shapes=True, acc_events=True) as profiler:
-            with _span("load", setup):
+            with _span("load", trainer):
                 batch = next(batches)
-            _pass(setup, batch, names, lambda *_: None)
-            torch.get_device_module(setup.training.device).synchronize()
+            _pass(trainer, batch, names, lambda *_: None)
+            torch.get_device_module(trainer.device).synchronize()
     profiler.export_chrome_trace(str(path))
 
 
-def _pass(setup: Setup, batch: tuple[Tensor, ...], names: list[str], mark: _Mark) -> None:
+def _pass(trainer: TopicTrainer, batch: tuple[Tensor, ...], names: list[str], mark: _Mark) -> None:
     """A step taken apart. The gradient of one layer's output is ready when the next layer's backward pass ends."""
     learning: list[str] = []
 
     def forward(images: Tensor) -> Tensor:
         mark("mixup" if len(batch) > 2 else "", "forward")
-        stages = setup.learner.network.stages(images)
+        stages = trainer.network.stages(images)
         for place, name in enumerate(names):
-            with _span(name, setup):
+            with _span(name, trainer):
                 _, output = next(stages)
             mark(name, "forward")
             if output.requires_grad:
@@ -81,18 +80,18 @@ def _pass(setup: Setup, batch: tuple[Tensor, ...], names: list[str], mark: _Mark
         return output
 
     mark("", "")
-    loss = topic_loss(forward, *batch)
+    loss = trainer.loss(forward, *batch)
     mark("loss", "forward")
-    with _span("backward", setup):
+    with _span("backward", trainer):
         loss.backward()
     mark(learning[0], "backward")
-    with _span("optimiser", setup):
-        setup.learner.update()
+    with _span("optimiser", trainer):
+        trainer.update()
     mark("optimiser", "backward")
 
 
-def _timed_pass(setup: Setup, batch: tuple[Tensor, ...], names: list[str]) -> dict[tuple[str, str], float]:
-    device = setup.training.device
+def _timed_pass(trainer: TopicTrainer, batch: tuple[Tensor, ...], names: list[str]) -> dict[tuple[str, str], float]:
+    device = trainer.device
     marks: list[tuple[str, str, Any]] = []
 
     def mark(name: str, direction: str) -> None:
@@ -104,7 +103,7 @@ def _timed_pass(setup: Setup, batch: tuple[Tensor, ...], names: list[str]) -> di
             torch.mm(matrix, matrix)
         marks.append((name, direction, torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))))
 
-    _pass(setup, batch, names, mark)
+    _pass(trainer, batch, names, mark)
     torch.get_device_module(device).synchronize(device)
     return {
         (name, direction): 1000 * (end - start) if device.type == "cpu" else start.elapsed_time(end)
@@ -113,11 +112,11 @@ def _timed_pass(setup: Setup, batch: tuple[Tensor, ...], names: list[str]) -> di
     }
 
 
-def _flops(setup: Setup, batch: tuple[Tensor, ...]) -> dict[str, int]:
+def _flops(trainer: TopicTrainer, batch: tuple[Tensor, ...]) -> dict[str, int]:
     """Matrix arithmetic in a step. The gradients of a layer's weights and of its input each cost as much as it does."""
     flops, counted, has_input_gradient = {}, 0, False
     with FlopCounterMode(display=False) as counter:
-        for name, output in setup.learner.network.stages(batch[0]):
+        for name, output in trainer.network.stages(batch[0]):
             forward, counted = counter.get_total_flops() - counted, counter.get_total_flops()
             flops[name] = forward * (1 + output.requires_grad + has_input_gradient)
             has_input_gradient = output.requires_grad
@@ -125,7 +124,7 @@ def _flops(setup: Setup, batch: tuple[Tensor, ...]) -> dict[str, int]:
 
 
 @contextmanager
-def _span(name: str, setup: Setup) -> Iterator[None]:
-    nvtx = torch.cuda.nvtx.range(name) if setup.training.device.type == "cuda" else nullcontext()
+def _span(name: str, trainer: TopicTrainer) -> Iterator[None]:
+    nvtx = torch.cuda.nvtx.range(name) if trainer.device.type == "cuda" else nullcontext()
     with torch.profiler.record_function(name), nvtx:
         yield

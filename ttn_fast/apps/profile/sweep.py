@@ -11,7 +11,7 @@ import torch
 from ttn_fast.apps.profile import layers, trials
 from ttn_fast.data import decoders
 from ttn_fast.errors import InputError
-from ttn_fast.train.setup import Setup, Training
+from ttn_fast.train.run import RunConfig, TopicTrainer
 from ttn_fast.utils.devices import DTYPES, choose_precision, describe_device, free_memory
 from ttn_fast.utils.log import logger, muted
 
@@ -24,7 +24,7 @@ _WAIT_THAT_BLAMES_THE_LOADER = 0.25
 _LOADER, _STEP, _LAYERS, _MATRIX, _TOGETHER = 0.025, 0.05, 0.05, 0.04, 0.17
 
 
-def survey(asked: Training, seconds: float, folder: Path) -> dict[str, Any]:
+def run_sweep(asked: RunConfig, seconds: float, folder: Path) -> dict[str, Any]:
     device, batch_size = asked.device, asked.train.batch_size
     loader, precision = asked.loader()[1].split()[0], choose_precision(asked.train.precision, device)[0]
     as_set = _with(asked, loader, precision)
@@ -82,23 +82,21 @@ def survey(asked: Training, seconds: float, folder: Path) -> dict[str, Any]:
     }
 
 
-def _with(training: Training, loader: str, precision: str) -> Training:
-    return training.changed({"feed.loader": loader, "train.precision": precision})
+def _with(config: RunConfig, loader: str, precision: str) -> RunConfig:
+    return config.changed({"feed.loader": loader, "train.precision": precision})
 
 
-def _trial(training: Training, measure: Callable[..., T], *arguments: Any) -> T:
+def _trial(config: RunConfig, measure: Callable[..., T], *arguments: Any) -> T:
     gc.collect()  # the last trial's network and graph
-    with muted():
-        setup = trials.set_up(training)
-        with closing(setup.learner):
-            return measure(setup, *arguments)
+    with muted(), closing(trials.new_trainer(config)) as trainer:
+        return measure(trainer, *arguments)
 
 
-def _loaders(training: Training, seconds: float) -> tuple[dict[str, float], dict[str, str]]:
+def _loaders(config: RunConfig, seconds: float) -> tuple[dict[str, float], dict[str, str]]:
     speeds, unavailable = {}, {}
     for name in _LOADERS:
         try:
-            _, chosen = (changed := training.changed({"feed.loader": name})).loader()
+            _, chosen = (changed := config.changed({"feed.loader": name})).loader()
         except InputError as error:
             unavailable[name] = str(error)
             continue
@@ -109,18 +107,18 @@ def _loaders(training: Training, seconds: float) -> tuple[dict[str, float], dict
     return speeds, unavailable
 
 
-def _step(training: Training, seconds: float) -> dict[str, float]:
+def _step(config: RunConfig, seconds: float) -> dict[str, float]:
     """Empty if it does not fit the GPU."""
     try:
-        return _trial(training, trials.step_alone, seconds * _STEP)
+        return _trial(config, trials.step_alone, seconds * _STEP)
     except torch.OutOfMemoryError:
         return {}
 
 
-def _precisions(training: Training, as_set: str) -> list[str]:
+def _precisions(config: RunConfig, as_set: str) -> list[str]:
     """Those that the device computes in itself. An emulated one would only waste the minute."""
-    native = choose_precision("auto", training.device)[0]
-    return list(dict.fromkeys([as_set, native, "fp32", *(["fp16"] if training.device.type == "cuda" else [])]))
+    native = choose_precision("auto", config.device)[0]
+    return list(dict.fromkeys([as_set, native, "fp32", *(["fp16"] if config.device.type == "cuda" else [])]))
 
 
 def _may_fit(gigabytes: float, device: torch.device) -> bool:
@@ -132,7 +130,7 @@ def _best(speeds: dict[str, float], as_set: str) -> str:
     return max(speeds, key=lambda name: speeds[name] * (_GAIN_WORTH_A_FLAG if name == as_set else 1), default=as_set)
 
 
-def _layers_and_trace(setup: Setup, seconds: float, folder: Path) -> list[dict[str, Any]]:
-    rows = layers.time_layers(setup, seconds)
-    layers.write_trace(setup, folder / "trace.json")
+def _layers_and_trace(trainer: TopicTrainer, seconds: float, folder: Path) -> list[dict[str, Any]]:
+    rows = layers.time_layers(trainer, seconds)
+    layers.write_trace(trainer, folder / "trace.json")
     return rows

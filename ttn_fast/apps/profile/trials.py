@@ -13,25 +13,25 @@ import torch
 
 from ttn_fast.data.loaders import DecodingLoader, ResidentLoader
 from ttn_fast.train.cuda_graph import WARM_UP
-from ttn_fast.train.loop import Loop
-from ttn_fast.train.setup import Setup, Training
+from ttn_fast.train.run import RunConfig, TopicTrainer
 
 _IMAGES_KEPT = 1024
 _FEWEST_CALLS = 2
 _WINDOWS = 5
 
 
-def set_up(training: Training) -> Setup:
+def new_trainer(config: RunConfig) -> TopicTrainer:
     """A loader that prepares every picture beforehand gets only the first few, or this would take as long as that."""
-    training = training.changed({"feed.held_out": 0})
-    if isinstance(loader := training.loader()[0], DecodingLoader):
-        return Setup(training)
-    targets = copy.copy(training.targets)
-    targets.corpus = targets.corpus.first(int(training.images[0][:_IMAGES_KEPT][-1]) + 1)
-    setup = Setup(replace(training, targets=targets))
-    if isinstance(loader, ResidentLoader) and isinstance(small := setup.task.loader, ResidentLoader):
-        setup.task = replace(setup.task, loader=replace(small, home=loader.home))  # the few would always fit the GPU
-    return setup
+    config = config.changed({"feed.held_out": 0})
+    if isinstance(loader := config.loader()[0], DecodingLoader):
+        return TopicTrainer(config)
+    targets = copy.copy(config.targets)
+    targets.corpus = targets.corpus.first(int(config.images[0][:_IMAGES_KEPT][-1]) + 1)
+    trainer = TopicTrainer(replace(config, targets=targets))
+    if isinstance(loader, ResidentLoader) and isinstance(small := trainer.task.loader, ResidentLoader):
+        # These few would always fit the GPU, where the whole corpus may have to stay on the host.
+        trainer.task = replace(trainer.task, loader=replace(small, home=loader.home))
+    return trainer
 
 
 def seconds_per_call(work: Callable[[], object], device: torch.device, seconds: float, warm_up: int = 1) -> float:
@@ -50,29 +50,29 @@ def seconds_per_call(work: Callable[[], object], device: torch.device, seconds: 
     return (finished() - started) / calls
 
 
-def loader_alone(setup: Setup, seconds: float) -> float:
-    with closing(setup.task.batches(0)) as batches:
-        return setup.task.stream.batch_size / seconds_per_call(lambda: next(batches), setup.training.device, seconds)
+def loader_alone(trainer: TopicTrainer, seconds: float) -> float:
+    with closing(trainer.task.batches(0)) as batches:
+        return trainer.settings.batch_size / seconds_per_call(lambda: next(batches), trainer.device, seconds)
 
 
-def step_alone(setup: Setup, seconds: float) -> dict[str, float]:
+def step_alone(trainer: TopicTrainer, seconds: float) -> dict[str, float]:
     """Its speed, and the memory in use: the GPU's peak, or this process's."""
-    learner, device = setup.learner, setup.training.device
+    device = trainer.device
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
-    with closing(setup.task.batches(0)) as batches:
+    with closing(trainer.task.batches(0)) as batches:
         batch = next(batches)
-    each = seconds_per_call(lambda: learner.step(*batch, rate=1e-6), device, seconds, _warm_up(setup))
+    each = seconds_per_call(lambda: trainer.step(*batch, learning_rate=1e-6), device, seconds, _warm_up(trainer))
     used = torch.cuda.max_memory_allocated(device) if device.type == "cuda" else psutil.Process().memory_info().rss
-    return {"images_per_second": setup.task.stream.batch_size / each, "memory_gb": used / 1e9}
+    return {"images_per_second": trainer.settings.batch_size / each, "memory_gb": used / 1e9}
 
 
-def together(setup: Setup, seconds: float, expected_speed: float) -> dict[str, float]:
+def together(trainer: TopicTrainer, seconds: float, expected_speed: float) -> dict[str, float]:
     """The loop's own figures, less its first window, in which the loader's queue fills."""
-    train, log = setup.training.train, _Log()
-    window = max(round(seconds * expected_speed / train.batch_size / (_WINDOWS + 1)), _warm_up(setup))
-    settings = replace(train, log_every=window, checkpoint_every=2**62)
-    Loop(setup.learner, setup.task, settings, None, log).run(0, window * (_WINDOWS + 1))
+    train, log = trainer.config.train, _Log()
+    window = max(round(seconds * expected_speed / train.batch_size / (_WINDOWS + 1)), _warm_up(trainer))
+    trainer.settings = replace(train, log_every=window, checkpoint_every=2**62)
+    trainer.train(trainer.task, window * (_WINDOWS + 1), None, log)
     return {name: statistics.median(line[name] for line in log[1:]) for name in ("images_per_second", "data_wait")}
 
 
@@ -81,5 +81,5 @@ class _Log(list[dict[str, Any]]):
         self.append(values)
 
 
-def _warm_up(setup: Setup) -> int:
-    return 1 if setup.training.device.type == "cpu" else WARM_UP + 2
+def _warm_up(trainer: TopicTrainer) -> int:
+    return 1 if trainer.device.type == "cpu" else WARM_UP + 2

@@ -19,11 +19,10 @@ from ttn_fast.kernels import cuda, selftest
 from ttn_fast.kernels.crop_flip_normalise import pack
 from ttn_fast.kernels.selftest import Result
 from ttn_fast.models.start import new_network
-from ttn_fast.train import cuda_graph, learner, selftests
-from ttn_fast.train.distributed import ALONE
-from ttn_fast.train.learner import Learner
+from ttn_fast.train import cuda_graph, selftests
+from ttn_fast.train.metrics import Meter
 from ttn_fast.train.optimisers import CaffeSgd
-from ttn_fast.train.waits import Waits
+from ttn_fast.train.trainer import Trainer
 
 SIZES = TINY | {"model.channels": [8, 8, 8, 8, 8], "model.hidden": 16, "train.batch_size": 3}
 
@@ -55,13 +54,13 @@ class Tape(TorchDispatchMode):
 
 @pytest.fixture
 def stand_in(host_gpu, monkeypatch):
-    """From here on, `Learner.use_graph` works. It gives what the two streams of a step were told, in order."""
+    """From here on, `Trainer.use_graph` works. It gives what the two streams of a step were told, in order."""
     host_gpu.install(monkeypatch)
-    streams, learners, real = Mock(), [], Learner.use_graph
+    streams, learners, real = Mock(), [], Trainer.use_graph
 
     @contextmanager
     def capture(tape, **_options):
-        state = [*learners[-1].state().values(), *learners[-1].optimiser.copies.values()]
+        state = [*learners[-1].state_dict().values(), *learners[-1].optimiser.copies.values()]
         before, run = [tensor.clone() for tensor in state], cuda.run
         with monkeypatch.context() as patch, tape:
             patch.setattr(cuda, "run", lambda *launch: (run(*launch), tape.calls.append((run, launch, {}, None))))
@@ -72,7 +71,7 @@ def stand_in(host_gpu, monkeypatch):
     fake = Mock(CUDAGraph=Tape, graph=capture, device=nullcontext, stream=nullcontext)
     monkeypatch.setattr(cuda_graph, "torch", Mock(cuda=fake, zeros_like=torch.zeros_like))
     monkeypatch.setattr(cuda_graph, "WARM_UP", 1)
-    monkeypatch.setattr(Learner, "use_graph", lambda self: learners.append(self) or real(self))
+    monkeypatch.setattr(Trainer, "use_graph", lambda self: learners.append(self) or real(self))
     monkeypatch.setattr(torch.cuda, "Stream", lambda device: streams.side)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda: streams.main)
     monkeypatch.setattr(torch.cuda, "stream", nullcontext)
@@ -80,7 +79,7 @@ def stand_in(host_gpu, monkeypatch):
 
 
 def graphed(*arguments):
-    (made := Learner(*arguments)).use_graph()
+    (made := Trainer(*arguments)).use_graph()
     return made
 
 
@@ -90,9 +89,9 @@ def trained(make, recipe, dtype):
     for rate in (0.01, 0.01, 0.001, 0.003):
         images, targets = 50 * torch.randn(4, 3, 67, 67, generator=chance), torch.rand(4, 6, generator=chance)
         mixup = [torch.rand((), generator=chance)] if recipe.train.mixup else []
-        losses.append(it.step(pack(images).to(dtype), targets, *mixup, rate=rate))
+        losses.append(it.step(pack(images).to(dtype), targets, *mixup, learning_rate=rate))
     it.close()
-    return it.state() | {"losses": torch.stack(losses)}
+    return it.state_dict() | {"losses": torch.stack(losses)}
 
 
 @pytest.mark.parametrize(
@@ -100,7 +99,7 @@ def trained(make, recipe, dtype):
     [(PAPER, torch.bfloat16), (PAPER, torch.float16), (SMALL, torch.float32), (SMALL, torch.float16)],
 )
 def test_a_replayed_step_is_the_eager_step(stand_in, recipe, dtype):
-    eager = trained(Learner, recipe.changed(SIZES), dtype)
+    eager = trained(Trainer, recipe.changed(SIZES), dtype)
     replayed = trained(graphed, recipe.changed(SIZES), dtype)
     torch.testing.assert_close(replayed, eager, atol=0, rtol=0)
 
@@ -110,62 +109,60 @@ def test_the_dense_layers_are_updated_on_a_side_stream_before_the_convolutions_b
     it = graphed(new_network(recipe.model, torch.ones(6), 0), recipe.train, torch.device("cpu"), torch.bfloat16)
     it.optimiser.update = lambda gradients, *_: stand_in.update(*gradients)
     it.network.conv5.weight.register_hook(lambda _: stand_in.conv5_gradient() and None)
-    it.step(torch.randn(3, 3, 67, 67), torch.rand(3, 6), rate=0.1)
+    it.step(torch.randn(3, 3, 67, 67), torch.rand(3, 6), learning_rate=0.1)
     fork, join = call.side.wait_stream(stand_in.main), call.main.wait_stream(stand_in.side)
     *early, rest = stand_in.mock_calls
     assert early == [fork, call.update("fc7.weight"), fork, call.update("fc6.weight"), call.conv5_gradient(), join]
     assert set(rest.args) == set(it.optimiser.weights) - {"fc6.weight", "fc7.weight"}
 
 
-@pytest.mark.parametrize("is_frozen", [False, True])
-def test_the_self_test_catches_a_graph_that_froze_the_rate(stand_in, monkeypatch, is_frozen):
+@pytest.mark.parametrize("fault", ["", "a frozen rate", "conv1 left out"])
+def test_the_self_test_catches_a_graph_that_learns_otherwise(stand_in, monkeypatch, fault):
+    def update(self, gradients, rate, *_):
+        if torch.utils._python_dispatch._get_current_dispatch_mode():  # it is being captured
+            rate = torch.full((), 2e-4) if fault == "a frozen rate" else rate
+            gradients = {name: each for name, each in gradients.items() if not fault.startswith(name.split(".")[0])}
+        real(self, gradients, rate)
+
+    real = CaffeSgd.update
+    monkeypatch.setattr(CaffeSgd, "update", update)
     monkeypatch.setattr(cuda, "is_gpu", lambda device: False)
     monkeypatch.setattr(cuda, "is_traced", lambda: True)  # the references, which the tape can see, and are quick
     monkeypatch.setattr(selftests, "WARM_UP", 1)
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", False)
-    if is_frozen:
-        real = CaffeSgd.update
-        monkeypatch.setattr(
-            CaffeSgd, "update", lambda self, gradients, rate, *_: real(self, gradients, torch.full((), rate.tolist()))
-        )
-    with pytest.raises(AssertionError, match=r"over 0\.01") if is_frozen else nullcontext():
-        assert selftests.difference(torch.device("cpu"), "caffenet", "sgd", "fp32", False) == {"difference": 0}
+    with pytest.raises(AssertionError, match=r"over 0\.01.*conv1") if fault else nullcontext():
+        assert set(selftests.difference(torch.device("cpu"), "caffenet", "sgd", "fp32", False, []).values()) == {0}
 
 
 def test_a_graph_that_failed_its_self_test_gives_way(monkeypatch):
-    network, asked = new_network(PAPER.changed(SIZES).model, torch.ones(6), 0), []
-    monkeypatch.setattr(
-        selftest, "results", lambda what, tests, device: asked.append(tests) or {"graph": Result("NaN")}
-    )
-    why = learner._why_eager(network, PAPER.train, torch.device("cuda"), torch.bfloat16, ALONE, False)
+    asked = []
+    monkeypatch.setattr(selftest, "results", lambda _, tests, device: asked.append(tests) or {"graph": Result("NaN")})
+    monkeypatch.setattr(cuda, "why_unavailable", lambda: "")
+    monkeypatch.setattr(cuda, "failures", lambda device: {"dropout": "wrong"})
+    why = cuda_graph.why_eager(PAPER.model, PAPER.train, torch.device("cuda"), torch.bfloat16, has_ddp=False)
     assert why == "it failed its self-test: NaN"
     ((function, *arguments),) = asked[0].values()
-    assert (pkgutil.resolve_name(function), arguments) == (selftests.difference, ["caffenet", "sgd", "bf16", False])
+    assert pkgutil.resolve_name(function) is selftests.difference
+    assert arguments == ["caffenet", "sgd", "bf16", False, ["dropout"]]
 
 
 def test_a_rate_that_is_read_on_the_host_is_caught(stand_in, monkeypatch):
-    monkeypatch.setattr(Learner, "_learn", lambda self, *batch: self._rate.item() * batch[1].sum())
+    monkeypatch.setattr(Trainer, "_eager_step", lambda self, *batch: self._learning_rate.item() * batch[1].sum())
     with pytest.raises(AssertionError, match="waits for the GPU"):
         trained(graphed, PAPER.changed(SIZES), torch.float32)
 
 
 def test_the_whole_network_learns_alike_on_the_cuda_and_numba_kernels(host_gpu, monkeypatch):
-    on_numba, launches = trained(Learner, PAPER.changed(SIZES), torch.float32), host_gpu.launches
+    on_numba, launches = trained(Trainer, PAPER.changed(SIZES), torch.float32), host_gpu.launches
     host_gpu.install(monkeypatch)
-    torch.testing.assert_close(trained(Learner, PAPER.changed(SIZES), torch.float32), on_numba, atol=1e-6, rtol=1e-4)
+    torch.testing.assert_close(trained(Trainer, PAPER.changed(SIZES), torch.float32), on_numba, atol=1e-6, rtol=1e-4)
     assert host_gpu.launches - launches > 4 * 30
 
 
-def test_on_a_gpu_the_wait_for_data_is_read_from_its_stream(monkeypatch):
-    milliseconds = iter([0, 250, 900, 1400])
-
-    def record(_event):
-        return Mock(at=(at := next(milliseconds)), elapsed_time=lambda later: later.at - at)
-
-    monkeypatch.setattr(torch.cuda, "Event", Mock())
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda _device: Mock(record_event=record))
-    waits = Waits(torch.device("cuda", 0))
-    for _ in range(2):
-        with waits.timed():
+def test_the_host_stays_at_most_three_steps_ahead_of_a_gpu(monkeypatch):
+    meter, events = Meter(torch.device("cuda", 0), 1), []
+    monkeypatch.setattr(meter, "_event", lambda: events.append(Mock()) or events[-1])
+    for _ in range(6):
+        with meter.waiting_for_data():
             pass
-    assert (waits.take(), waits.take()) == (0.75, 0)
+    assert [event.synchronize.called for event in events[1::2]] == [True, True, False, False, False, False]

@@ -7,11 +7,11 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from ttn_fast.config.settings import ModelSettings
-from ttn_fast.data.sampler import SampleStream, centre_crops, split
+from ttn_fast.data.sampler import Sampler, centre_crops, split
 
 
 def stream(images, batch_size, seed=0):
-    return SampleStream(np.arange(images), batch_size, ModelSettings(), seed)
+    return Sampler(np.arange(images), batch_size, ModelSettings(), seed)
 
 
 @given(st.integers(1, 40), st.integers(1, 40), st.integers(0, 2**32 - 1))
@@ -50,14 +50,14 @@ def test_a_split_parts_whole_articles_and_leaves_some_to_train_on(articles, shar
 
 
 def test_the_next_epoch_is_shuffled_beforehand_on_another_thread(monkeypatch):
-    shuffled, real = queue.SimpleQueue(), SampleStream._order
+    shuffled, real = queue.SimpleQueue(), Sampler._order
 
     def order(self, epoch):
         shuffled.put((epoch, threading.current_thread() is threading.main_thread()))
         return real(self, epoch)
 
-    monkeypatch.setattr(SampleStream, "_order", order)
-    (walked := stream(100, 10)).at(30)
+    monkeypatch.setattr(Sampler, "_order", order)
+    (walked := stream(5000, 500)).at(30)
     assert [shuffled.get(timeout=60) for _ in range(2)] == [(3, False), (4, False)]
     walked.at(40)
     assert shuffled.get(timeout=60) == (5, False)

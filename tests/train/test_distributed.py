@@ -14,12 +14,12 @@ from tiny import read_jsonl, write_jsonl
 import ttn_fast
 from ttn_fast.config.recipes import LARGE_BATCH, PAPER
 from ttn_fast.config.settings import ModelSettings
-from ttn_fast.data.sampler import SampleStream
+from ttn_fast.data.sampler import Sampler
 from ttn_fast.models.start import new_network
 from ttn_fast.text.targets import Targets
-from ttn_fast.train.distributed import Team
-from ttn_fast.train.learner import Learner
+from ttn_fast.train.distributed import DistributedContext
 from ttn_fast.train.task import TopicTask
+from ttn_fast.train.trainer import Trainer
 
 ENDLESS = EVERY_STEP | {"train.steps": 10**6, "train.checkpoint_every": 10**6}
 UNEVEN = EVERY_STEP | {"train.batch_size": 6, "train.precision": "fp32", "train.mixup": True, "feed.held_out": 0.1}
@@ -124,8 +124,10 @@ def test_no_share_is_empty_and_no_sample_comes_twice_in_an_epoch(work, images, b
         def load(self, batches):
             return ((samples, torch.from_numpy(samples.ids)) for samples in batches)
 
-    stream = SampleStream(torch.arange(images).numpy(), batch_size, ModelSettings(), seed=0)
-    tasks = [TopicTask(Targets(work / "targets"), Ids(), stream, [], False, Team(rank, 4)) for rank in range(4)]
+    stream = Sampler(torch.arange(images).numpy(), batch_size, ModelSettings(), seed=0)
+    tasks = [
+        TopicTask(Targets(work / "targets"), Ids(), stream, [], False, DistributedContext(rank, 4)) for rank in range(4)
+    ]
     members = [task.batches(0) for task in tasks]
     shares = [next(member)[0] for _ in range(images) for member in members]
     assert min(map(len, shares)) > 0
@@ -151,18 +153,18 @@ def test_the_dense_layers_go_out_in_bf16_before_the_convolutions_are_done(tmp_pa
     dist.init_process_group("gloo", rank=0, world_size=1, store=dist.HashStore())
     try:
         network, events = new_network(ModelSettings(), torch.ones(6), seed=0), []
-        learner = Learner(network, PAPER.train, torch.device("cpu"), torch.bfloat16, Team(0, 2))
+        trainer = Trainer(network, PAPER.train, torch.device("cpu"), torch.bfloat16, DistributedContext(0, 2))
         batch = torch.zeros(1, 3, 227, 227), torch.zeros(1, 6)
-        learner.step(*batch, rate=0)
+        trainer.step(*batch, learning_rate=0)
 
         def note(_state, bucket):
             events.append((bucket.buffer().dtype, bucket.buffer().numel()))
             (sent := torch.futures.Future()).set_result(bucket.buffer())
             return sent
 
-        learner._forward.register_comm_hook(None, note)
+        trainer._forward.register_comm_hook(None, note)
         network.conv5.weight.register_hook(lambda _: events.append("conv5"))
-        learner.step(*batch, rate=0)
+        trainer.step(*batch, learning_rate=0)
     finally:
         dist.destroy_process_group()
     assert events[:3] == [(torch.bfloat16, 4096 * 4096), (torch.bfloat16, 9216 * 4096), "conv5"]
@@ -199,8 +201,10 @@ def test_large_batch_sees_the_papers_samples_at_the_same_rate_per_sample():
     paper, large = PAPER.train, LARGE_BATCH.train
     assert large.steps * large.batch_size == paper.steps * paper.batch_size
     for step in (10_000, 249_992, 250_000, 500_000):
-        assert large.rate_at(step // 8, large.steps) == pytest.approx(8 * paper.rate_at(step, paper.steps))
-    assert large.rate_at(0, large.steps) < paper.learning_rate / 100
+        assert large.learning_rate_at(step // 8, large.steps) == pytest.approx(
+            8 * paper.learning_rate_at(step, paper.steps)
+        )
+    assert large.learning_rate_at(0, large.steps) < paper.learning_rate / 100
 
 
 @pytest.mark.parametrize(

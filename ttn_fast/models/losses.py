@@ -1,0 +1,65 @@
+"""The losses. Each brings the activation that turns logits into `prob`, and the metric that `prob` is searched by.
+
+A text search needs the metric, so torch is not imported until a loss is computed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from ttn_fast.config.settings import ModelSettings
+from ttn_fast.storage.artefact import Artefact
+from ttn_fast.text import text_model
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Loss:
+    function: Callable[[Tensor, Tensor], Tensor]  # of logits and targets, both [batch, outputs]; a mean over the batch
+    activation: Callable[[Tensor], Tensor]  # logits → `prob`, in the space of the text encoder's vectors
+    best_logits: Callable[[Tensor], Tensor]  # for these targets; a short run starts at those of the mean target
+    metric: str  # a key of `index.backends.BACKENDS`
+
+
+def _sigmoid_cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+    from ttn_fast.kernels.sigmoid_cross_entropy import sigmoid_cross_entropy
+
+    return sigmoid_cross_entropy(logits, targets)
+
+
+def _sigmoids_summing_to_one(logits: Tensor) -> Tensor:
+    """Through their logarithms, which stay finite where the sigmoids all underflow."""
+    from torch.nn.functional import logsigmoid
+
+    return logsigmoid(logits).softmax(1)
+
+
+def _signed_sigmoids(logits: Tensor) -> Tensor:
+    return (logits / 2).tanh()
+
+
+def _logit(targets: Tensor) -> Tensor:
+    return targets.logit(eps=1e-6)
+
+
+LOSSES = {
+    "sigmoid": Loss(_sigmoid_cross_entropy, _sigmoids_summing_to_one, _logit, "kl"),  # the paper's, for topics
+    "signed-sigmoid": Loss(_sigmoid_cross_entropy, _signed_sigmoids, _logit, "cosine"),  # for vectors in ±1
+}
+
+
+def choose_loss(settings: ModelSettings, text: Artefact) -> Loss:
+    """The network's own loss, or else the one for the text encoder of `text`, which is TARGETS or a MODEL."""
+    if settings.spec.loss:
+        return LOSSES[settings.spec.loss]
+    of_text = text_model.measure(text)
+    return replace(LOSSES["sigmoid" if of_text == "kl" else "signed-sigmoid"], metric=of_text)
+
+
+def metric(model: Artefact) -> str:
+    """What a MODEL's pictures and texts are compared by."""
+    return choose_loss(ModelSettings.stored(model.settings), model).metric
