@@ -22,6 +22,7 @@ import ttn_fast
 from ttn_fast import InputError
 from ttn_fast.storage import artefact
 from ttn_fast.storage.artefact import Artefact, read_sealed, write_sealed
+from ttn_fast.storage.checksums import checksums, ends_checksum
 from ttn_fast.storage.output import Plan, open_output
 
 EVALUATIONS = {"folder": "folder", "wikipedia": "wikipedia", "sun397": "sun397", "stl10": "stl10"}
@@ -154,7 +155,7 @@ def large_files(monkeypatch):
         content[place] ^= 1
         Path(file).write_bytes(content)
         manifest = read_sealed(sealed := Path(file).with_name("manifest.json"), "")
-        manifest["ends_crc32"][Path(file).name] = artefact.ends_checksum(Path(file))
+        manifest["ends_crc32"][Path(file).name] = ends_checksum(Path(file))
         write_sealed(sealed, manifest)
 
     return flip_a_bit
@@ -178,7 +179,7 @@ def large_files(monkeypatch):
 def test_a_flipped_bit_in_a_large_file_is_found_when_it_is_read(format, file, command, root, ttn, large_files):
     if format == 2:
         manifest = read_sealed(sealed := Path(file).with_name("manifest.json"), "")
-        sums = {name: artefact.checksums(sealed.with_name(name))[1] for name in manifest["files"]}
+        sums = {name: checksums(sealed.with_name(name))[1] for name in manifest["files"]}
         write_sealed(sealed, manifest | {"sums_crc32": sums})
     content = Path(file).read_bytes()
     large_files(file, content.rindex(b"parquet-cpp") if "parquet" in file else -2)  # which no page's CRC covers

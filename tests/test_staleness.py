@@ -14,9 +14,10 @@ from ttn_fast import InputError
 from ttn_fast.apps.demo import draw_corpus
 from ttn_fast.config import setting
 from ttn_fast.config.settings import IngestSettings, ModelSettings, TopicSettings, TrainSettings
-from ttn_fast.index.chunks import IndexSettings
+from ttn_fast.index.build import IndexSettings
 from ttn_fast.sources import base
 from ttn_fast.storage.artefact import Artefact, read_sealed, write_sealed
+from ttn_fast.storage.checksums import ends_checksum
 from ttn_fast.storage.output import Plan, open_output
 
 TOPICS = {"topics.count": 4}
@@ -77,6 +78,34 @@ def test_format_1_is_up_to_date_and_left_alone(root, capsys):
     ttn_fast.export_model(root / "lda/model", root / "export", format="torch")
     assert capsys.readouterr().err.count("is up to date") == 3
     assert contents(root) == before
+
+
+def embed_again(root):
+    ttn_fast.build_index(root / "lda/model", root / "corpus", root / "lda/index", layer="prob,fc7", precision="fp32")
+
+
+@pytest.mark.parametrize("name", ["targets", "index"])
+def test_format_1_gains_the_fast_checksums_once_it_is_checked_whole(name, root):
+    before, files = Artefact.open(folder := root / "lda" / name, name), contents(folder)
+    ttn_fast.fit_topics(root / "corpus", root / "lda/targets", settings=TOPICS, overwrite=True)
+    embed_again(root)
+    after = Artefact.open(folder, name, "fast")
+    assert not before.sums_crc32 and after.sums_crc32.keys() == after.files.keys()
+    assert dataclasses.replace(after, sums_crc32={}) == before
+    assert {file.name for file, _ in contents(folder).items() ^ files.items()} == {"manifest.json"}
+    assert ttn_fast.search(root / "lda/index", text="boat")["results"]
+
+
+def test_damage_is_not_sealed_into_the_fast_checksums(root, monkeypatch):
+    """In the middle of a large file, where the quick check does not look."""
+    monkeypatch.setattr("ttn_fast.storage.artefact.SMALL_FILE", 0)
+    (shard := root / "lda/index/images-prob-00000.npy").write_bytes(shard.read_bytes()[:-4] + b"1234")
+    manifest = read_sealed(shard.with_name("manifest.json"), "")
+    manifest["ends_crc32"][shard.name] = ends_checksum(shard)
+    write_sealed(shard.with_name("manifest.json"), manifest)
+    with pytest.raises(InputError, match=r"images-prob-00000\.npy is damaged"):
+        embed_again(root)
+    assert not Artefact.read_manifest(root / "lda/index").sums_crc32
 
 
 def test_format_1_targets_that_are_mended_keep_their_model(root, capsys):

@@ -98,6 +98,17 @@ def test_one_thumbnail_of_format_1_costs_no_pass_over_its_shard(tmp_path, monkey
     assert corpus.peek(3).startswith(b"\xff\xd8")
 
 
+def test_format_1_is_hashed_in_runs_and_with_progress(tmp_path, monkeypatch, capsys):
+    corpus, images = opened(unpacked(tmp_path) / "corpus"), np.arange(12)[::-1]
+    expected, reads, jpegs = [store.jpeg_hash(corpus.jpeg(image)) for image in images], [], corpus.jpegs
+    monkeypatch.setattr(corpus, "jpegs", lambda run: reads.append(len(run)) or jpegs(run))
+    monkeypatch.setattr(store, "_IMAGES_A_READ", 5)
+    monkeypatch.setattr("ttn_fast.utils.log._SECONDS_BETWEEN_LINES", -1)
+    assert corpus.hashes_of(images).tolist() == expected
+    assert sorted(reads) == [2, 5, 5]
+    assert "hashing pictures: 10/12" in capsys.readouterr().err
+
+
 def test_embedding_stops(ttn, work, folder, tmp_path):
     flip(folder / "images-00000.bin", opened(folder).offsets[30]["start"] + 40)  # in a quantisation table
     status, _, err = ttn("embed", work / "model", folder, "--out", tmp_path / "index")

@@ -90,6 +90,9 @@ SAVED = {
     "latin-1, meaning cp1252": "<META http-equiv=Content-Type content='text/html; charset=ISO-8859-1'>Café “x”".encode(
         "cp1252"
     ),
+    "declared late": f"<!--{' ' * 20_000}--><meta charset=latin1><p>Café “x”".encode("cp1252"),
+    "utf-16 declared in ASCII": "<meta charset=utf-16><p>Café “x”".encode(),
+    "an unknown name": "<meta charset=base64><p>Café “x”".encode(),
     "xhtml": '<?xml version="1.0" encoding="macintosh"?><p>Café “x”'.encode("mac-roman"),
 }
 

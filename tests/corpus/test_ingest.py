@@ -5,7 +5,7 @@ import pytest
 from tiny import contents, picture, read_jsonl, write_jsonl
 
 import ttn_fast
-from ttn_fast.corpus import packing, store
+from ttn_fast.corpus import chunks, store
 from ttn_fast.corpus.store import Corpus
 from ttn_fast.sources import jsonl
 from ttn_fast.sources.pictures import pack_picture
@@ -194,7 +194,7 @@ def test_too_much_damage_stops_the_run(good, bad, suffix, limit, status, ttn, tm
 
 
 def test_damage_stops_a_long_run_early_and_a_higher_limit_goes_on(tmp_path, monkeypatch):
-    monkeypatch.setattr(packing, "_FAIR_SAMPLE", 1000)
+    monkeypatch.setattr(chunks, "_FAIR_SAMPLE", 1000)
     table = damaged(tmp_path, 500, 1100)
     with pytest.raises(ttn_fast.InputError, match="1,024 of 1,024 records are damaged"):
         ttn_fast.ingest(table, tmp_path / "corpus")

@@ -7,7 +7,7 @@ import pytest
 from tiny import TINY_FLAGS, lay_out, picture, read_jsonl, write_jsonl
 
 import ttn_fast
-from ttn_fast.corpus import packing
+from ttn_fast.corpus import chunks
 
 
 def table(folder, good, bad, name="t.jsonl", wrong="wrong/{}.jpg"):
@@ -41,7 +41,7 @@ def test_every_other_way_to_lose_a_picture(wrong, told, tmp_path):
 
 
 def test_a_long_run_stops_early(tmp_path, monkeypatch):
-    monkeypatch.setattr(packing, "_FAIR_SAMPLE", 100)
+    monkeypatch.setattr(chunks, "_FAIR_SAMPLE", 100)
     with pytest.raises(ttn_fast.InputError, match="125 of 128 images"):
         ttn_fast.ingest(table(tmp_path, 3, 300), tmp_path / "corpus")
 

@@ -1,4 +1,4 @@
-"""However an ingest is killed or shared, the corpus is that of one unbroken run."""
+"""However an ingest is killed or sharded, the corpus is that of one unbroken run."""
 
 import os
 import shutil
@@ -12,21 +12,23 @@ import pytest
 from tiny import contents, picture, write_jsonl
 
 import ttn_fast
-from ttn_fast.corpus import packing, store, workers
-from ttn_fast.corpus.chunks import Entry, Part
+from ttn_fast.corpus import chunks, store
+from ttn_fast.corpus.chunks import Chunk, Entry
 from ttn_fast.sources import base
-from ttn_fast.storage.job import Share, Workshop, own_share
+from ttn_fast.storage.job import DamagedChunks, Shard, WorkDirectory
 from ttn_fast.storage.output import Output, open_output
+from ttn_fast.utils import parallel
 
 # As users write one, with no `__main__` guard. It kills itself at the `nth` rename of a file that matches `pattern`.
 SCRIPT = """
 import os, pathlib, signal, sys
 import ttn_fast
-from ttn_fast.corpus import store, workers
-from ttn_fast.corpus.sources import base
+from ttn_fast.corpus import store
+from ttn_fast.sources import base
+from ttn_fast.utils import parallel
 
 source, out, seconds, pattern, nth = sys.argv[1:]
-base.PIECE_RECORDS, store.SHARD_BYTES, workers.SECONDS_ON_THREADS = 4, 30_000, float(seconds)
+base.PIECE_RECORDS, store.SHARD_BYTES, parallel.SECONDS_ON_THREADS = 4, 30_000, float(seconds)
 renames, replace = [], pathlib.Path.replace
 
 def rename(old, new):
@@ -46,7 +48,7 @@ ttn_fast.ingest(source, out)
 def small_pieces(monkeypatch):
     monkeypatch.setattr(base, "PIECE_RECORDS", 4)
     monkeypatch.setattr(store, "SHARD_BYTES", 30_000)
-    monkeypatch.setattr(workers, "SECONDS_ON_THREADS", float("inf"))
+    monkeypatch.setattr(parallel, "SECONDS_ON_THREADS", float("inf"))
 
 
 @pytest.fixture
@@ -68,8 +70,8 @@ def unbroken(table, tmp_path):
 
 @pytest.fixture
 def decoded(monkeypatch):
-    names, pack = [], packing.pack_picture
-    monkeypatch.setattr(packing, "pack_picture", lambda path, *rest: names.append(path.name) or pack(path, *rest))
+    names, pack = [], chunks.pack_picture
+    monkeypatch.setattr(chunks, "pack_picture", lambda path, *rest: names.append(path.name) or pack(path, *rest))
     return names
 
 
@@ -94,7 +96,7 @@ def as_task(monkeypatch, task, count):
         ("out/*.bin", 2, 0),
         ("manifest.json", 1, 0),
     ],
-    ids=["between parts", "within a part", "among the shards", "while publishing", "before clearing up"],
+    ids=["between chunks", "within a chunk", "among the shards", "while publishing", "before clearing up"],
 )
 def test_a_killed_ingest_goes_on_where_it_was(pattern, nth, left, table, unbroken, decoded, tmp_path):
     assert start(table, tmp_path / "out", pattern, nth).wait() == -signal.SIGKILL
@@ -139,8 +141,8 @@ def test_the_last_to_leave_completes_it(table, unbroken, tmp_path, monkeypatch):
     out = tmp_path / "out"
     with (
         open_output(out, "corpus", False, [], shared=True) as output,
-        Workshop(output, Share(11, 12)),
-        output.beside_others(),
+        WorkDirectory(output, Shard(11, 12), "ingest", "*.zst"),
+        output.unlocked(),
     ):
         with pytest.raises(ttn_fast.InputError, match="Another run"):
             ttn_fast.ingest(table, out)
@@ -178,7 +180,7 @@ def flipped(file):
 
 @pytest.mark.parametrize("harm", [cut_off, flipped])
 @pytest.mark.parametrize("names", [["2.jpegs"], ["2.jsonl.zst"], ["0.jpegs", "2.jsonl.zst", "8.jpegs"]], ids=" ".join)
-def test_the_last_process_makes_anothers_damaged_parts_again(
+def test_the_last_process_makes_anothers_damaged_chunks_again(
     names, harm, table, unbroken, decoded, monkeypatch, capsys
 ):
     as_task(monkeypatch, 1, 2)
@@ -193,19 +195,19 @@ def test_the_last_process_makes_anothers_damaged_parts_again(
     assert len(decoded) <= 20 + 8 * len(names)
 
 
-def test_no_changed_bit_of_a_parts_listing_is_misread(tmp_path):
-    (part := Part(tmp_path, 0)).write([Entry({"text": "A boat lies in the harbour"}, [], None)], [])
+def test_no_changed_bit_of_a_chunks_listing_is_misread(tmp_path):
+    (chunk := Chunk(tmp_path, 0)).write([Entry({"text": "A boat lies in the harbour"}, [], None)], [])
     whole = (listing := tmp_path / "0.jsonl.zst").read_bytes()
     for place in range(len(whole)):
         listing.write_bytes(whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :])
-        with pytest.raises(ttn_fast.InputError):
-            list(part.entries())
+        with pytest.raises(DamagedChunks):
+            list(chunk.entries())
 
 
 @pytest.mark.parametrize("harm", [flipped, Path.unlink])
 @pytest.mark.parametrize("name", ["images-00001.bin", "articles.parquet", "offsets.npy"])
-def test_damage_between_assembling_and_publishing(name, harm, table, unbroken, monkeypatch):
-    """By then the parts' JPEGs are gone."""
+def test_damage_between_merging_and_publishing(name, harm, table, unbroken, monkeypatch):
+    """By then the chunks' JPEGs are gone."""
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Output, "publish", Mock(side_effect=KeyboardInterrupt))
         ttn_fast.ingest(table, out := table.with_name("out"))
@@ -214,9 +216,9 @@ def test_damage_between_assembling_and_publishing(name, harm, table, unbroken, m
     assert contents(out) == unbroken
 
 
-def test_a_disk_that_damages_every_part_is_named(table, monkeypatch):
-    write = Part.write
-    monkeypatch.setattr(Part, "write", lambda part, *rest: (write(part, *rest), flipped(part.jpegs)))
+def test_a_disk_that_damages_every_chunk_is_named(table, monkeypatch):
+    write = Chunk.write
+    monkeypatch.setattr(Chunk, "write", lambda chunk, *rest: (write(chunk, *rest), flipped(chunk.jpegs)))
     with pytest.raises(ttn_fast.InputError, match="Check the disk"):
         ttn_fast.ingest(table, table.with_name("out"))
 
@@ -234,11 +236,11 @@ def test_a_disk_that_damages_every_part_is_named(table, monkeypatch):
         ("RANK=x WORLD_SIZE=2", "whole number"),
     ],
 )
-def test_the_share_comes_from_the_environment(variables, expected, monkeypatch):
+def test_the_shard_comes_from_the_environment(variables, expected, monkeypatch):
     for name, value in (variable.split("=") for variable in variables.split()):
         monkeypatch.setenv(name if name in ("RANK", "WORLD_SIZE") else f"SLURM_ARRAY_TASK_{name}", value)
     if isinstance(expected, str):
         with pytest.raises(ttn_fast.InputError, match=expected):
-            own_share()
+            Shard.from_environment()
     else:
-        assert own_share()[:2] == expected
+        assert Shard.from_environment() == expected

@@ -1,5 +1,6 @@
 """Whatever is written into a CORPUS or an INDEX comes back, wherever the shards and row groups end."""
 
+import io
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from unittest import mock
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 from ttn_fast.corpus import store
 from ttn_fast.index import format
 from ttn_fast.storage import tables
+from ttn_fast.storage.arrays import ArrayWriter
 from ttn_fast.storage.output import Plan, open_output
 
 NAMED_JPEGS = st.lists(st.tuples(st.text(), st.binary(min_size=1, max_size=40)), max_size=4)
@@ -42,7 +44,7 @@ def test_a_corpus(articles, shard_bytes, group_rows):
         numbers, names = range(len(corpus)), [row["name"] for row in corpus.images()]
         assert list(corpus.texts()) == [text for text, _ in articles]
         assert list(zip(corpus.article_of_image, names, map(corpus.jpeg, numbers), strict=True)) == images
-        assert list(map(corpus.read_jpeg, numbers)) == [jpeg for *_, jpeg in images]
+        assert list(map(corpus.peek, numbers)) == [jpeg for *_, jpeg in images]
         assert [row["name"] for row in corpus.image_table.take(numbers[::-2])] == names[::-2]
         for shard in Path(folder).glob("*.bin"):
             assert shard.stat().st_size <= shard_bytes or shard.read_bytes() in [jpeg for *_, jpeg in images]
@@ -69,3 +71,14 @@ def test_an_index(batches, width, dtype, shard_bytes, data):
         assert np.array_equal(stored.read(rows), vectors[start : rows.stop])
         assert np.array_equal(np.concatenate(list(map(np.load, sorted(folder.glob("images-fc6-*"))))), -vectors)
         assert [row["place"] for row in tables.TableReader(folder / "images.parquet").take(rows)] == list(rows)
+
+
+@given(st.lists(st.integers(0, 120), min_size=1), st.sampled_from([(), (3,)]), st.sampled_from(["<f2", "<i8,<i8"]))
+def test_an_array_written_in_batches_has_the_bytes_that_numpy_saves(batches, row_shape, dtype):
+    array = np.random.default_rng(0).integers(99, size=(sum(batches), *row_shape)).astype(dtype)
+    np.save(expected := io.BytesIO(), array)
+    with TemporaryDirectory() as folder:
+        with ArrayWriter(path := Path(folder, "a.npy"), dtype) as writer:
+            for batch in np.split(array, np.cumsum(batches)[:-1]):
+                writer.add(batch)
+        assert path.read_bytes() == expected.getvalue()

@@ -1,4 +1,4 @@
-"""However an index is killed, shared or added to, it is that of one unbroken run."""
+"""However an index is killed, sharded or added to, it is that of one unbroken run."""
 
 import os
 import shutil
@@ -11,9 +11,8 @@ from tiny import TINY, contents, picture
 
 import ttn_fast
 from ttn_fast.index import chunks
-from ttn_fast.index import inputs as units
 
-# The command line, with a part for each picture. It kills itself at the `nth` rename to a name that matches `pattern`.
+# The command line, with a chunk for each picture. It kills itself at the `nth` rename to a name that matches `pattern`.
 SCRIPT = """
 import os, pathlib, signal, sys
 from ttn_fast.cli import main
@@ -58,7 +57,7 @@ def script(work, photos, tmp_path):
 
 
 def as_rank(monkeypatch, rank, count):
-    monkeypatch.setattr(units, "RUN", 4)
+    monkeypatch.setattr("ttn_fast.index.inputs.RUN", 4)
     monkeypatch.setenv("RANK", str(rank))
     monkeypatch.setenv("WORLD_SIZE", str(count))
 
@@ -115,7 +114,7 @@ def test_torchrun(script, unbroken, tmp_path):
     assert contents(tmp_path / "index") == unbroken
 
 
-def test_shares_one_after_another_embed_each_file_once(embed, photos, unbroken, decoded, tmp_path, monkeypatch):
+def test_shards_one_after_another_embed_each_file_once(embed, photos, unbroken, decoded, tmp_path, monkeypatch):
     for rank in (2, 0):
         as_rank(monkeypatch, rank, 3)
         assert embed(photos)["unfinished"]
@@ -127,7 +126,7 @@ def test_shares_one_after_another_embed_each_file_once(embed, photos, unbroken, 
     assert contents(tmp_path / "index") == unbroken
 
 
-def test_shares_of_a_corpus_and_of_an_update(embed, work, photos, tmp_path, monkeypatch):
+def test_shards_of_a_corpus_and_of_an_update(embed, work, photos, tmp_path, monkeypatch):
     embed(photos)
     for rank in (1, 0):
         as_rank(monkeypatch, rank, 2)
@@ -216,7 +215,7 @@ def test_an_interrupted_update_leaves_the_index_in_use(embed, photos, tmp_path, 
 
     embed(photos), picture(photos / "new.jpg")
     before = ttn_fast.search(tmp_path / "index", text="boat")
-    monkeypatch.setattr(chunks.PartWriter, "_seal", interrupt)
+    monkeypatch.setattr(chunks.ChunkWriter, "_seal", interrupt)
     with pytest.raises(KeyboardInterrupt):
         embed(photos)
     assert ttn_fast.search(tmp_path / "index", text="boat") == before
@@ -266,17 +265,29 @@ def flip_a_bit(file):
 
 @pytest.mark.parametrize("harm", [flip_a_bit, lambda file: os.truncate(file, 100)], ids=["flipped", "cut off"])
 @pytest.mark.parametrize("name", ["images.parquet", "inputs.parquet", "images-prob-00000.npy"])
-@pytest.mark.parametrize("ranks", [1, 2], ids=["alone", "by the last share"])
-def test_a_damaged_part_is_embedded_again(ranks, name, harm, embed, photos, unbroken, tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize("ranks", [1, 2], ids=["alone", "by the last rank"])
+def test_a_damaged_chunk_is_embedded_again(ranks, name, harm, embed, photos, unbroken, tmp_path, monkeypatch, capsys):
     as_rank(monkeypatch, 0, 2)
     embed(photos)
     harm(next(tmp_path.glob(f"index/.ttn-embed/*/part-*/{name}")))
     as_rank(monkeypatch, ranks - 1, ranks)
-    if embed(photos).get("unfinished"):  # nothing tells that part's pictures from those of a share that is to come
+    if embed(photos).get("unfinished"):  # nothing tells that chunk's pictures from those of a rank that is to come
         assert name == "inputs.parquet" or harm is not flip_a_bit
         as_rank(monkeypatch, 0, 2)
         embed(photos)
     assert "is damaged, so its pictures are embedded again" in capsys.readouterr().err
+    assert contents(tmp_path / "index") == unbroken
+
+
+def test_a_chunk_of_format_1_is_embedded_again(embed, photos, unbroken, tmp_path, monkeypatch):
+    """It has no hashes, so its size alone would let a flipped bit into the index."""
+    as_rank(monkeypatch, 0, 2)
+    embed(photos)
+    (chunk,) = tmp_path.glob("index/.ttn-embed/*/part-*")
+    (chunk / "hashes.json").unlink(), flip_a_bit(chunk / "images-prob-00000.npy")
+    chunk.rename(chunk.with_name(f"part-0-{sum(file.stat().st_size for file in chunk.iterdir())}"))
+    as_rank(monkeypatch, 0, 1)
+    embed(photos)
     assert contents(tmp_path / "index") == unbroken
 
 

@@ -1,109 +1,213 @@
-"""A part is a finished piece on disk: its articles and drops, and the pictures that no earlier part had packed."""
+"""The sharded half of ingest: each piece of a source is read, filtered, packed and saved as a chunk."""
 
 import io
+import itertools
 import json
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from tempfile import mkdtemp
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from ttn_fast.corpus.store import jpeg_key
-from ttn_fast.errors import InputError
-from ttn_fast.sources.base import Dropped
+from ttn_fast.config.settings import IngestSettings
+from ttn_fast.corpus.drops import Damage
+from ttn_fast.corpus.store import ARTICLE_COLUMNS, jpeg_key
+from ttn_fast.sources.base import MAX_TEXT, Dropped, Item, Missing, Picture, Source, Stored, content_key
+from ttn_fast.sources.pictures import Unusable, pack_picture
+from ttn_fast.storage.artefact import digest
 from ttn_fast.storage.checksums import CHECKSUM_BYTES, append_checksum, is_whole
-from ttn_fast.utils.files import atomic
+from ttn_fast.storage.job import DamagedChunks, Shard
+from ttn_fast.utils.files import atomic, scratch_database
+from ttn_fast.utils.log import Progress
+from ttn_fast.utils.parallel import Workers, thread_count
+
+_PICTURES_A_TASK = 16
+_FAIR_SAMPLE = 2000  # records or images to see before damage may stop a run early
+_SCHEMA = "CREATE TABLE keys (key TEXT PRIMARY KEY) WITHOUT ROWID"
+_ADD_KEY = "INSERT OR IGNORE INTO keys VALUES (?)"
+
+_Packed = tuple[str, bytes | Dropped]  # a picture's key, and its JPEG or why it has none
 
 
 class Entry(NamedTuple):
-    """An article whose pictures are known by their keys."""
+    """An article in a chunk. It names its pictures by key, since their JPEGs may lie in any chunk."""
 
     row: dict[str, str]
     images: list[tuple[str, dict[str, str]]]  # a key, and a row
     site: int | None  # the number of its source, if that is a site
 
-
-class Outcome(NamedTuple):
-    """What became of a picture: its JPEG's place in this part, or why it has none."""
-
-    key: str
-    jpeg_key: str = ""
-    start: int = 0
-    length: int = 0
-    reason: str = ""
-    detail: str = ""
+    def dropped(self, reason: str, detail: str) -> Dropped:
+        return Dropped("article", self.row["name"], self.row["source"], reason, detail)
 
 
-@dataclass(frozen=True)
-class Part:
+class Chunk(NamedTuple):
+    """Two files: the JPEGs that no earlier chunk had packed, and a listing of those, the articles and the drops."""
+
     folder: Path
     number: int
-    source: int = 0  # the number of the one that its piece is from
+    source: int = 0  # the number of the source that its piece is from
 
     @property
     def jpegs(self) -> Path:
         return self.folder / f"{self.number}.jpegs"
 
     @property
-    def _listing(self) -> Path:
+    def listing(self) -> Path:
+        """Written last, so the chunk is finished once this exists."""
         return self.folder / f"{self.number}.jsonl.zst"
 
-    def is_done(self) -> bool:
-        return self._listing.exists()
-
-    def write(self, entries: Iterable[Entry | Dropped], pictures: Iterable[tuple[str, bytes | Dropped]]) -> None:
+    def write(self, entries: Iterable[Entry | Dropped], pictures: Iterable[_Packed]) -> None:
         outcomes = []
         with atomic(self.jpegs) as temporary, temporary.open("wb") as file:
             for key, jpeg in pictures:
                 if isinstance(jpeg, Dropped):
-                    outcomes.append(Outcome(key, reason=jpeg.reason, detail=jpeg.detail))
+                    outcomes.append([key, "", 0, 0, jpeg.reason, jpeg.detail])
                 else:
-                    outcomes.append(Outcome(key, jpeg_key(jpeg), file.tell(), len(jpeg)))
+                    outcomes.append([key, jpeg_key(jpeg), file.tell(), len(jpeg), "", ""])
                     file.write(jpeg)
-        with atomic(self._listing) as temporary:
+        with atomic(self.listing) as temporary:
             with pa.output_stream(temporary.open("wb"), "zstd") as listing:
                 for line in (outcomes, *entries):
                     listing.write(json.dumps(line, default=vars).encode() + b"\n")
             append_checksum(temporary)
 
-    def discard(self) -> None:
-        self._listing.unlink(missing_ok=True)
-
-    def is_readable(self) -> bool:
-        """Whether its listing is whole. Its JPEGs are checked as they are read."""
-        return is_whole(self._listing)
-
-    def outcomes(self) -> list[Outcome]:
-        return [Outcome(*outcome) for outcome in next(self._lines())]
+    def outcomes(self) -> list[tuple[str, str, int, int, str, str]]:
+        """For each picture: its key; its JPEG's `jpeg_key`, start and length; or else why it was dropped, in two."""
+        return next(self._lines())
 
     def entries(self) -> Iterator[Entry | Dropped]:
-        lines = self._lines()
-        next(lines)
+        lines = itertools.islice(self._lines(), 1, None)
         return (Dropped(**line) if isinstance(line, dict) else Entry(*line) for line in lines)
 
-    def jpeg(self, start: int, length: int, key: str) -> bytes:
-        if self.jpegs.exists():
-            with self.jpegs.open("rb") as file:
-                file.seek(start)
-                if jpeg_key(jpeg := file.read(length)) == key:
-                    return jpeg
-        raise DamagedParts({self})
+    def jpeg(self, start: int, length: int, key: str) -> bytes | None:
+        """None if it is damaged or gone."""
+        if not self.jpegs.exists():
+            return None
+        with self.jpegs.open("rb") as file:
+            file.seek(start)
+            return jpeg if jpeg_key(jpeg := file.read(length)) == key else None
 
     def _lines(self) -> Iterator[Any]:
-        if not self.is_readable():
-            raise DamagedParts({self})
-        with pa.input_stream(pa.py_buffer(self._listing.read_bytes()[:-CHECKSUM_BYTES]), "zstd") as listing:
+        if not is_whole(self.listing):
+            raise DamagedChunks([self])
+        with pa.input_stream(pa.py_buffer(self.listing.read_bytes()[:-CHECKSUM_BYTES]), "zstd") as listing:
             yield from map(json.loads, io.BufferedReader(listing))
 
 
-class DamagedParts(InputError):
-    """Ingest packs them again. A user meets this only if that does not help."""
+def pack_chunks(
+    sources: Sequence[Source],
+    shard: Shard,
+    folder: Path,
+    packed: Iterable[Chunk],
+    scratch: Path,
+    settings: IngestSettings,
+    text_only: bool,
+) -> list[Chunk]:
+    """Write the chunks of `shard` that `folder` lacks, without the pictures in `packed`. Returns all the chunks."""
+    chunks: list[Chunk] = []
+    damage, counts = Damage(settings, sources), [source.piece_count or 0 for source in sources]
 
-    def __init__(self, parts: set[Part]) -> None:
-        super().__init__(f"What ingest writes into {next(iter(parts)).folder} comes back damaged. Check the disk.")
-        self.parts = parts
+    def pieces_to_do(number: int) -> Iterator[tuple[Chunk, Any]]:
+        for piece in sources[number].pieces:
+            chunks.append(chunk := Chunk(folder, len(chunks), number))
+            if shard.owns(chunk.number) and not chunk.listing.exists():
+                yield chunk, piece
+            else:
+                progress.advance()
+
+    def tasks(number: int, source: Source) -> Iterator[tuple[tuple[Chunk, list], Callable[[], list[_Packed]]]]:
+        """At least one for each piece. Thousands of pictures in a piece are spread over the cores, a few at a time."""
+        pieces = pieces_to_do(number)
+        if source.read:
+            pieces = workers.run((chunk, partial(_read, source.read, piece)) for chunk, piece in pieces)
+        for chunk, items in pieces:
+            entries: list[Entry | Dropped] = []
+            new = []
+            for item in (_filtered(item, settings, text_only) for item in items):
+                if isinstance(item, Dropped):
+                    entries.append(item)
+                    continue
+                pictures = {} if text_only else _by_key(item.pictures, number)
+                new += [(key, pictures[key], item.source) for key in pictures if keys.execute(_ADD_KEY, [key]).rowcount]
+                row = {column: getattr(item, column) for column in ARTICLE_COLUMNS}
+                images = [(key, _image_row(picture)) for key, picture in pictures.items()]
+                entries.append(Entry(row, images, number if source.is_site else None))
+            for start in range(0, len(new) or 1, _PICTURES_A_TASK):
+                yield (chunk, entries), partial(_pack, settings, new[start : start + _PICTURES_A_TASK])
+
+    def counted(source: int, pictures: Iterable[_Packed]) -> Iterator[_Packed]:
+        for key, jpeg in pictures:
+            damage.count(source, "images", jpeg)
+            yield key, jpeg
+
+    with (
+        scratch_database(Path(mkdtemp(dir=scratch), "keys"), _SCHEMA) as keys,
+        Workers(thread_count()) as workers,
+        Progress("ingest, pieces", sum(counts) if all(counts) else None) as progress,
+    ):
+        for chunk in packed:
+            with suppress(DamagedChunks):  # the merge repairs it
+                keys.executemany(_ADD_KEY, ([key] for key, *_ in chunk.outcomes()))
+        results = workers.run(task for number, source in enumerate(sources) for task in tasks(number, source))
+        for (chunk, entries), own in itertools.groupby(results, lambda result: result[0]):
+            chunk.write(entries, counted(chunk.source, (picture for _, pictures in own for picture in pictures)))
+            for entry in entries:
+                damage.count(chunk.source, "records", entry)
+            damage.check(_FAIR_SAMPLE)
+            progress.advance()
+    return chunks
 
 
-def done_parts(folder: Path) -> Iterator[Part]:
-    return (Part(folder, int(file.name.partition(".")[0])) for file in folder.glob("[0-9]*.zst"))
+def _read(read: Callable[[Any], Iterable[Item]], piece: Any) -> list[Item]:
+    return list(read(piece))
+
+
+def _filtered(article: Item, settings: IngestSettings, text_only: bool) -> Item:
+    if isinstance(article, Dropped):
+        return article
+    words = len(article.text.split(maxsplit=settings.min_words))
+    if words == 0:
+        return article.dropped("no_text", "its text is empty")
+    if words < settings.min_words:
+        return article.dropped("too_few_words", f"{words} is under ingest.min_words, {settings.min_words}")
+    if len(article.text) > MAX_TEXT:
+        return article.dropped("text_too_long", f"over {MAX_TEXT:,} characters")
+    return article if article.pictures or text_only else article.dropped("no_image", "it names no image")
+
+
+def _by_key(pictures: Iterable[Picture], source: int) -> dict[str, Picture]:
+    """A key covers all that decides a picture's outcome, so it doesn't matter which rank packs it."""
+    by_key: dict[str, Picture] = {}
+    for picture in pictures:
+        identity: object
+        match picture.content:
+            case Stored(key, _):
+                identity = [source, key]
+            case Missing() as missing:
+                identity = [picture.name, *missing]
+            case bytes() as content:
+                identity = [content_key(content)]
+            case path:
+                identity = str(path)
+        by_key.setdefault(digest([identity, picture.original]), picture)
+    return by_key
+
+
+def _image_row(picture: Picture) -> dict[str, str]:
+    path = str(picture.content) if isinstance(picture.content, Path) else ""
+    return {"name": picture.name, "path": path} | picture.credit
+
+
+def _pack(settings: IngestSettings, pictures: list[tuple[str, Picture, str]]) -> list[_Packed]:
+    def pack(picture: Picture, source: str) -> bytes | Dropped:
+        try:
+            if isinstance(content := picture.content, Missing):
+                raise Unusable(*content)
+            return pack_picture(content.fetch() if isinstance(content, Stored) else content, settings, picture.original)
+        except Unusable as why:
+            return Dropped("image", picture.name, source, why.reason, why.detail)
+
+    return [(key, pack(picture, source)) for key, picture, source in pictures]

@@ -3,7 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Sequence
-from typing import TextIO
+from typing import Literal, TextIO
 
 from ttn_fast.config.settings import IngestSettings
 from ttn_fast.errors import InputError
@@ -11,7 +11,7 @@ from ttn_fast.sources.base import Dropped, Source
 from ttn_fast.sources.columns import DOWNLOAD_FIRST
 from ttn_fast.sources.pictures import UNREAD_SUFFIXES
 
-_USUAL_SHARE, _ALWAYS_ALLOWED = 0.1, 10  # what `auto` means
+_USUAL_FRACTION, _ALWAYS_ALLOWED = 0.1, 10  # what `auto` means
 _LOST = {"missing_image", "unreadable_image", "image_is_a_url", "outside_source", "image_too_large"}
 _WAYS_OUT = {
     "image_is_a_url": DOWNLOAD_FIRST,
@@ -24,7 +24,7 @@ _Tally = tuple[str, int | None]  # images or records, of one source or of all
 
 
 class Damage:
-    """The limit holds for each source and for all together. Images count apart from the records that name them."""
+    """Enforces `ingest.max_damaged`, on each source and on all together, and on images and records separately."""
 
     def __init__(self, settings: IngestSettings, sources: Sequence[Source]) -> None:
         self._limit, self._sources = settings.max_damaged, sources
@@ -32,18 +32,17 @@ class Damage:
         self._damaged: Counter[_Tally] = Counter()
         self._first: dict[_Tally, tuple[Dropped, Source]] = {}
 
-    def count(self, source: int, is_image: bool, dropped: Dropped | None = None) -> None:
-        what = "images" if is_image else "records"
+    def count(self, source: int, what: Literal["images", "records"], outcome: object) -> None:
         for tally in (what, source), (what, None):
             self._seen[tally] += 1
-            if dropped and _is_damaged(dropped, self._sources[source]):
+            if isinstance(outcome, Dropped) and _is_damaged(outcome, self._sources[source]):
                 self._damaged[tally] += 1
-                self._first.setdefault(tally, (dropped, self._sources[source]))
+                self._first.setdefault(tally, (outcome, self._sources[source]))
 
     def check(self, once_seen: int = 0) -> None:
         for tally, (first, source) in self._first.items():
             seen, damaged = self._seen[tally], self._damaged[tally]
-            allowed = max(_USUAL_SHARE * seen, _ALWAYS_ALLOWED) if self._limit == "auto" else self._limit * seen
+            allowed = max(_USUAL_FRACTION * seen, _ALWAYS_ALLOWED) if self._limit == "auto" else self._limit * seen
             if seen >= once_seen and damaged > allowed:
                 what = "images are missing or unreadable" if tally[0] == "images" else "records are damaged"
                 advice = source.advice if first.reason == "missing_image" else _WAYS_OUT.get(first.reason, "")
@@ -55,7 +54,7 @@ class Damage:
 
 
 def _is_damaged(item: Dropped, source: Source) -> bool:
-    """A source that lists its pictures promises each. Pages also name many that were never saved, and drawings."""
+    """A missing picture is damage in a list. It is not in a site, whose pages name many that were never saved."""
     if item.reason in _LOST and source.is_site:
         return item.reason == "unreadable_image" and not item.name.lower().endswith(UNREAD_SUFFIXES)
     return item.reason in _LOST or item.reason.startswith("malformed_")

@@ -5,7 +5,6 @@ import itertools
 import os
 import threading
 import weakref
-from array import array
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from functools import cached_property
@@ -17,9 +16,11 @@ import xxhash
 
 from ttn_fast.errors import InputError
 from ttn_fast.sources.pictures import Unusable, as_stored, open_picture
+from ttn_fast.storage.arrays import ArrayWriter
 from ttn_fast.storage.artefact import MANIFEST, Artefact
 from ttn_fast.storage.tables import TableReader, TableWriter, read_rows
 from ttn_fast.utils.files import MARKER
+from ttn_fast.utils.log import Progress
 from ttn_fast.utils.parallel import map_ahead
 
 SHARD_BYTES = 2**30
@@ -29,11 +30,12 @@ IMAGE_COLUMNS = ["name", "path", "title", "url", "image_url", "license", "artist
 
 _ARTICLES, _IMAGES, _OFFSETS, _HASHES = "articles.parquet", "images.parquet", "offsets.npy", "hashes.npy"
 TABLES = [_ARTICLES, DROP_LOG, _HASHES, _IMAGES, _OFFSETS]  # every file but the shards
+_IMAGES_A_READ = 256
 _OFFSET_ROW = np.dtype([("article", "<i8"), ("shard", "<i8"), ("start", "<i8"), ("length", "<i8")])
 
 
 class Place(NamedTuple):
-    """Images with the same content have the same place."""
+    """Where a JPEG lies in the shards. Images with the same content have the same place."""
 
     shard: int
     start: int
@@ -55,7 +57,7 @@ def jpeg_hash(jpeg: bytes) -> int:
 
 
 def is_artefact(path: Path) -> bool:
-    """A user's folder may hold a manifest.json of its own."""
+    """Whether ttn-fast wrote this folder. A manifest.json alone may be the user's own."""
     files = (MANIFEST, _OFFSETS, shard_name(0))  # a copy may have lost the hidden marker, and one of these
     return (path / MARKER).exists() or sum((path / name).exists() for name in files) >= 2
 
@@ -88,7 +90,7 @@ class Corpus:
 
     @property
     def quality(self) -> int:
-        """Of its JPEGs."""
+        """The JPEG quality that its images are stored at."""
         return self.artefact.settings["ingest.quality"]
 
     def first(self, count: int) -> Self:
@@ -104,7 +106,7 @@ class Corpus:
         return self
 
     def jpegs(self, images: np.ndarray) -> list[bytes]:
-        """Each system call releases the GIL, so threads read at once, even from a slow disk."""
+        """The images' stored bytes. Reading releases the GIL, so threads read at once, even from a slow disk."""
         places = self._places(images)
         for descriptor, start, length in places if len(places) > 1 and hasattr(os, "posix_fadvise") else ():
             os.posix_fadvise(descriptor, start, length, os.POSIX_FADV_WILLNEED)  # the disk gets them all at once
@@ -117,22 +119,28 @@ class Corpus:
         return self.jpegs(np.array([image]))[0]
 
     def peek(self, image: int) -> bytes:
-        """For a thumbnail, which in format 1 is not worth the check of its whole shard."""
+        """Like `jpeg`, but unchecked in format 1, where one thumbnail is not worth reading its whole shard."""
         if self.hashes is not None:
             return self.jpeg(image)
         ((descriptor, start, length),) = self._places(np.array([image]))
         return os.pread(descriptor, length, start)
 
     def hash_of(self, image: int) -> int:
-        """One image's `jpeg_hash`, at the cost of reading it at most."""
+        """One image's `jpeg_hash`. Format 1 stores none, so there the image is read."""
         return jpeg_hash(self.peek(image)) if self.hashes is None else self.hashes.item(image)
 
     def hashes_of(self, images: np.ndarray) -> np.ndarray:
         """Many images' `jpeg_hash`, from data that has been checked."""
-        if self.hashes is None:
-            return np.fromiter(map_ahead(lambda image: jpeg_hash(self.jpeg(image)), images), np.uint64)
-        self._check_file(_HASHES)
-        return self.hashes[images]
+        if self.hashes is not None:
+            self._check_file(_HASHES)
+            return self.hashes[images]
+        hashes, runs = np.empty(len(images), np.uint64), range(0, len(images), _IMAGES_A_READ)
+        found = map_ahead(lambda start: list(map(jpeg_hash, self.jpegs(images[start : start + _IMAGES_A_READ]))), runs)
+        with Progress("hashing pictures", len(images)) as progress:
+            for start, run in zip(runs, found, strict=True):
+                hashes[start : start + len(run)] = run
+                progress.advance(len(run))
+        return hashes
 
     def articles(self, *columns: str) -> Iterator[dict[str, str]]:
         return read_rows(self.artefact.file(_ARTICLES), columns)
@@ -148,7 +156,7 @@ class Corpus:
         return TableReader(self.artefact.file(_IMAGES))
 
     def _places(self, images: np.ndarray) -> list[tuple[int, int, int]]:
-        """Each one's open file, start and length."""
+        """Each image's file descriptor, start and length."""
         places = []
         for image, (_, shard, start, length) in zip(images.tolist(), self.offsets[images].tolist(), strict=True):
             if shard not in self._shards and shard_name(shard) in self.artefact.files:
@@ -186,28 +194,20 @@ class _OpenFile:
     def __init__(self, path: Path) -> None:
         self.descriptor = os.open(path, os.O_RDONLY)
         self.size = os.fstat(self.descriptor).st_size
-        weakref.finalize(self, os.close, self.descriptor).atexit = False  # other threads may read to the last
+        weakref.finalize(self, os.close, self.descriptor).atexit = False  # threads may still read at exit
 
 
-class CorpusWriter:
+class CorpusWriter(ExitStack):
     """Writes the tables, and decides where in the shards each JPEG is to lie."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self._files = folder, ExitStack()
-        self._articles = self._files.enter_context(TableWriter(folder / _ARTICLES, ARTICLE_COLUMNS))
-        self._images = self._files.enter_context(TableWriter(folder / _IMAGES, IMAGE_COLUMNS))
-        self._offsets, self._hashes = array("q"), array("Q")
+        super().__init__()
+        self._articles = self.enter_context(TableWriter(folder / _ARTICLES, ARTICLE_COLUMNS))
+        self._images = self.enter_context(TableWriter(folder / _IMAGES, IMAGE_COLUMNS))
+        self._offsets = self.enter_context(ArrayWriter(folder / _OFFSETS, _OFFSET_ROW))
+        self._hashes = self.enter_context(ArrayWriter(folder / _HASHES, np.uint64))
         self._last = Place(0, 0, 0)
         self.article_count = self.image_count = 0
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, failure: type | None, *_: object) -> None:
-        self._files.close()
-        if failure is None:
-            np.save(self._folder / _OFFSETS, np.frombuffer(self._offsets, _OFFSET_ROW))
-            np.save(self._folder / _HASHES, np.frombuffer(self._hashes, np.uint64))
 
     def reserve(self, length: int) -> Place:
         shard, end = self._last.shard, self._last.start + self._last.length
@@ -217,8 +217,8 @@ class CorpusWriter:
     def add(self, article: dict[str, str], images: Iterable[tuple[dict[str, str], Place, str]]) -> None:
         """Each image has its row, its place and its `jpeg_key`."""
         for row, place, content in images:
-            self._offsets.extend([self.article_count, *place])
-            self._hashes.append(int(content[:16], 16))
+            self._offsets.add([(self.article_count, *place)])
+            self._hashes.add([int(content[:16], 16)])
             self._images.add({"title": article["name"], "url": article["url"], **row})
             self.image_count += 1
         self._articles.add(article)

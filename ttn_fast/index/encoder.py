@@ -12,22 +12,22 @@ from ttn_fast.data.decoders import choose_decoder, resized
 from ttn_fast.data.feature_cache import FeatureStore
 from ttn_fast.data.sampler import centre_crops
 from ttn_fast.errors import InputError
-from ttn_fast.index.entries import Entry
+from ttn_fast.index.readers import Entry
 from ttn_fast.kernels.crop_flip_normalise import crop_flip_normalise
 from ttn_fast.models.network import Network
 from ttn_fast.models.pretrained import PretrainedNet
 from ttn_fast.sources.pictures import SIDE, Unusable
 from ttn_fast.utils.devices import DTYPES, choose_precision, naming_what_to_lower
-from ttn_fast.utils.parallel import map_ahead
+from ttn_fast.utils.parallel import batched, map_ahead
 
 BATCH_SIZE = 64
 
-_ENTRIES_PER_JOB = 8  # a job for each would cost more than a GPU takes to embed it
+_ENTRIES_A_TASK = 8  # a task for each would cost more than a GPU takes to embed it
 _OnUnusable = Callable[[Entry, Unusable], None]
 
 
 class Encoder:
-    """It takes over `network`, whose weights it lowers to the precision in use.
+    """Embeds pictures with `network`, whose weights it converts in place to the precision in use.
 
     With `model`, the MODEL's folder, a frozen backbone does not run again on the pictures that it was trained on.
     """
@@ -59,8 +59,8 @@ class Encoder:
         batch_size: int,
         pad: bool = False,
     ) -> Iterator[tuple[list[Entry], dict[str, np.ndarray]]]:
-        """`pad` fills the last batch up. Rounding depends on a batch's size, though not on what else is in it."""
-        asked, delivered = itertools.tee(_packed_batches(entries, on_unusable, batch_size))
+        """Like `encode`, for several layers. `pad` fills up the last batch, as rounding depends on a batch's size."""
+        asked, delivered = itertools.tee(batched(_usable(entries, on_unusable), batch_size))
         decoded = self._decoders.decode([jpeg for _, jpeg in batch] for batch in asked)
         try:
             with naming_what_to_lower("Lower --batch-size"):
@@ -100,19 +100,12 @@ def _padded(rows: Tensor, size: int) -> Tensor:
     return rows if len(rows) == size else torch.cat([rows, rows.new_zeros(size - len(rows), *rows.shape[1:])])
 
 
-def _packed_batches(
-    entries: Iterable[Entry], on_unusable: _OnUnusable, size: int
-) -> Iterator[list[tuple[Entry, bytes]]]:
-    def usable() -> Iterator[tuple[Entry, bytes]]:
-        for run in map_ahead(_packed, iter(lambda: list(itertools.islice(remaining, _ENTRIES_PER_JOB)), [])):
-            for entry, result in run:
-                if isinstance(result, Unusable):
-                    on_unusable(entry, result)
-                else:
-                    yield entry, result
-
-    remaining, packed = iter(entries), usable()
-    return iter(lambda: list(itertools.islice(packed, size)), [])
+def _usable(entries: Iterable[Entry], on_unusable: _OnUnusable) -> Iterator[tuple[Entry, bytes]]:
+    for entry, result in itertools.chain.from_iterable(map_ahead(_packed, batched(entries, _ENTRIES_A_TASK))):
+        if isinstance(result, Unusable):
+            on_unusable(entry, result)
+        else:
+            yield entry, result
 
 
 def _packed(entries: list[Entry]) -> list[tuple[Entry, bytes | Unusable]]:

@@ -11,16 +11,17 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
-from typing import Any, BinaryIO, Self
+from typing import Any
 
 import numpy as np
 
 from ttn_fast.corpus.store import IMAGE_COLUMNS
 from ttn_fast.errors import InputError
+from ttn_fast.storage.arrays import ShardedArrayWriter
 from ttn_fast.storage.artefact import Artefact, undisturbed
 from ttn_fast.storage.tables import TableReader, TableWriter
 from ttn_fast.text.text_model import TextModel
-from ttn_fast.utils.files import PathLike
+from ttn_fast.utils.files import PathLike, stamp
 from ttn_fast.utils.parallel import map_ahead
 
 SHARD_BYTES = 2**28
@@ -36,21 +37,17 @@ _GROUP_ROWS = 1024  # each hit of a search reads a whole group
 
 
 def file_stamp(path: Path) -> str:
-    """What tells cheaply that a file has changed. Empty while it cannot be read."""
-    try:
-        status = path.stat()
-    except (OSError, ValueError):
-        return ""
-    return f"{status.st_size} {status.st_mtime_ns}" if os.access(path, os.R_OK) else ""
+    """Its `stamp` as the index stores it. Empty while the file cannot be read."""
+    return " ".join(map(str, found)) if (found := stamp(path)) and os.access(path, os.R_OK) else ""
 
 
 def input_table(folder: Path) -> TableWriter:
-    """A row for each unit, in the order of the images: how many rows it gave, and what it skipped, as JSON."""
+    """A row for each input, in the order of the images: how many rows it gave, and what it skipped, as JSON."""
     return TableWriter(folder / INPUTS, INPUT_COLUMNS, {"rows": "int64"}, 2 * _GROUP_ROWS)
 
 
 class Vectors:
-    """One layer of a collection, mapped into memory. With `index`, it is checked against that when it is first used."""
+    """One layer of a collection, mapped into memory. Given `index`, its checksums are verified on first use."""
 
     def __init__(self, files: Iterable[Path], name: str, layer: str, index: Artefact | None = None) -> None:
         own = (file for file in files if file.match(f"{name}-{layer}-[0-9]*.npy"))
@@ -73,7 +70,7 @@ class Vectors:
         return self.shards[shard][row - self.starts[shard]].astype(np.float32)
 
     def read(self, rows: range) -> np.ndarray:
-        """A copy, through mappings that end here, so that a pass over all the rows leaves none in memory."""
+        """A copy of those rows. Each call maps the files anew, so a pass over all the rows leaves none in memory."""
         return np.concatenate(
             [
                 _mapped(file)[max(rows.start - start, 0) : rows.stop - start]
@@ -95,7 +92,9 @@ class CollectionWriter(ExitStack):
     def __init__(self, folder: Path, name: str, layers: Sequence[str]) -> None:
         super().__init__()
         self._table = self.enter_context(TableWriter(folder / f"{name}.parquet", _COLUMNS[name], _NUMBERS, _GROUP_ROWS))
-        self._shards = {layer: self.enter_context(_ShardWriter(folder / f"{name}-{layer}")) for layer in layers}
+        self._shards = {
+            layer: self.enter_context(ShardedArrayWriter(folder / f"{name}-{layer}", SHARD_BYTES)) for layer in layers
+        }
         self.rows = 0
         self.dimensions: dict[str, int] = {}
 
@@ -106,45 +105,6 @@ class CollectionWriter(ExitStack):
         for layer, shards in self._shards.items():
             shards.add(vectors[layer])
             self.dimensions[layer] = vectors[layer].shape[1]
-
-
-class _ShardWriter:
-    """Vectors go straight to disk. A .npy header leaves room for its row count to grow, so it is written again last."""
-
-    def __init__(self, stem: Path) -> None:
-        self._paths = (Path(f"{stem}-{number:05}.npy") for number in itertools.count())
-        self._file: BinaryIO | None = None
-        self._rows = 0
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._close()
-
-    def add(self, vectors: np.ndarray) -> None:
-        while len(vectors):
-            if self._file is None:
-                self._file, self._rows = next(self._paths).open("wb"), 0
-                self._type, self._width = vectors.dtype.str, vectors.shape[1]
-                self._write_header(self._file)
-            room = max(SHARD_BYTES // vectors[0].nbytes, 1) - self._rows
-            fitting, vectors = vectors[:room], vectors[room:]
-            self._file.write(fitting.tobytes())
-            self._rows += len(fitting)
-            if len(fitting) == room:
-                self._close()
-
-    def _write_header(self, file: BinaryIO) -> None:
-        file.seek(0)
-        header = {"descr": self._type, "fortran_order": False, "shape": (self._rows, self._width)}
-        np.lib.format.write_array_header_1_0(file, header)
-
-    def _close(self) -> None:
-        if file := self._file:
-            self._file = None
-            with file:
-                self._write_header(file)
 
 
 class OpenIndex:
@@ -173,7 +133,7 @@ class OpenIndex:
         return len(self._tables[of]) if of in self._tables else 0
 
     def rows(self, numbers: Sequence[int], of: str = "images") -> list[dict[str, Any]]:
-        """Each one's `row` number, and its columns that are not empty."""
+        """Those rows' metadata: each has its `row` number, and its columns that are not empty."""
         for number in numbers:
             if not 0 <= number < self.count(of):
                 raise InputError(f"{self.path} has no row {number}: it holds {self.count(of):,} {of}.")

@@ -1,6 +1,6 @@
-"""What `ttn embed` is given, cut into units: a picture, a video, a tar, or a run of a corpus's images.
+"""What `ttn embed` is given, listed as inputs: a picture, a video, a tar, or a run of a corpus's images.
 
-A unit is embedded whole, by one process, and again only when its key changes.
+An input is embedded whole, by one rank, and again only when its key changes.
 """
 
 import functools
@@ -19,7 +19,7 @@ from ttn_fast.sources.file_names import listed
 from ttn_fast.storage.artefact import Artefact, digest
 from ttn_fast.utils.files import existing, walk_names
 
-RUN = 512  # images of a corpus in one unit, and loose pictures that go to one process together
+RUN = 512  # images of a corpus in one input, and loose pictures that go to one rank together
 
 _LIST_SUFFIXES = (".txt", ".lst", ".list")
 _LONGEST_LINE = 32_768
@@ -27,32 +27,33 @@ _LONGEST_LINE = 32_768
 Kind = Literal["picture", "video", "tar", "corpus"]
 
 
-class Unit(NamedTuple):
+class Input(NamedTuple):
     kind: Kind
     key: str
     name: str  # as the user spelled it; the names of its rows start with it
     path: str  # absolute, but a corpus's is relative to the index, so that the two can move together
     stamp: str
-    origin: str  # the path of the INPUT that it comes from
+    origin: str  # the path on the command line that it comes from
     start: int = 0
     size: int = 1
 
 
 class Inputs:
-    """`corpora` are by their `Unit.path`. `other_files` is known once `units` is exhausted."""
+    """Lists the inputs in the paths. `corpora` is keyed by `Input.path`, and `other_files` is counted on the way."""
 
     def __init__(self, paths: Sequence[Path], index: Path, fps: float) -> None:
-        self._paths, self._index, self._fps = paths, index, fps
+        self.paths, self._index, self._fps = paths, index, fps
         self.corpora = {
             self._link(path): Corpus(Artefact.open(path, "corpus")).require_images()
             for path in paths
             if is_artefact(existing(path))
         }
+        self.corpora_fingerprint = digest([corpus.artefact.fingerprint for corpus in self.corpora.values()])
         self.other_files = 0
         self._resolved = functools.lru_cache(maxsize=256)(os.path.realpath)
 
-    def units(self) -> Iterator[Unit]:
-        for path in self._paths:
+    def __iter__(self) -> Iterator[Input]:
+        for path in self.paths:
             if is_artefact(path):
                 yield from self._runs(self._link(path))
             else:
@@ -63,18 +64,18 @@ class Inputs:
                     else:
                         yield self._file(kind, name, self._absolute(file), origin)
 
-    def _runs(self, link: str) -> Iterator[Unit]:
+    def _runs(self, link: str) -> Iterator[Input]:
         corpus = self.corpora[link]
         for start in range(0, len(corpus), RUN):
             stamp, size = corpus.artefact.fingerprint, min(RUN, len(corpus) - start)
-            yield Unit("corpus", digest([stamp, start, size]), "", link, stamp, link, start, size)
+            yield Input("corpus", digest([stamp, start, size]), "", link, stamp, link, start, size)
 
-    def _file(self, kind: Kind, name: str, path: str, origin: str) -> Unit:
+    def _file(self, kind: Kind, name: str, path: str, origin: str) -> Input:
         stamp = file_stamp(Path(path))
-        return Unit(kind, digest([path, stamp, self._fps if kind == "video" else 0]), name, path, stamp, origin)
+        return Input(kind, digest([path, stamp, self._fps if kind == "video" else 0]), name, path, stamp, origin)
 
     def _absolute(self, file: str) -> str:
-        """The same however its folder is spelled. A link to a file stays a file of its own."""
+        """Links among its folders are resolved, so that every spelling gives one path. A link to a file is not."""
         folder, name = os.path.split(file)
         return os.path.join(self._resolved(folder), name)  # noqa: PTH118  (Path is slow, and this runs for every file)
 

@@ -36,7 +36,7 @@ def row_picture(index: Path, row: Mapping[str, Any], longest: int = 512) -> Imag
 
 
 def _path(row: Mapping[str, Any]) -> Path:
-    """A table spells out the bytes of a file name that are not UTF-8."""
+    """The row's file. The table escapes the bytes of a name that are not UTF-8, so this undoes that."""
     return Path(re.sub(r"\\u(dc[89a-f][0-9a-f])", lambda match: chr(int(match[1], 16)), row.get("path", "")))
 
 

@@ -27,7 +27,7 @@ from ttn_fast.storage.artefact import digest
 from ttn_fast.utils.files import MARKER, walk
 from ttn_fast.utils.log import logger
 
-# The first that recognises a source reads it, so the particular stand before the general.
+# The first that recognises a source reads it, so specific formats come before general ones.
 FILE_READERS: dict[str, Reader] = {
     "zim": zim,
     "mediawiki": mediawiki,
@@ -76,10 +76,12 @@ def open_source(path: Path, options: ReadOptions, scratch: Path) -> Source:
     with options.decoding(path):  # an unknown encoding is refused here, and not for each record
         source = readers[format].source(path, options, scratch)
     asked = [getattr(options, option.name) for option in fields(options) if option.compare]
-    return replace(source, fingerprint=digest([source.fingerprint, str(asked)]), pieces=_or_say_so(source.pieces, path))
+    return replace(
+        source, fingerprint=digest([source.fingerprint, str(asked)]), pieces=_warn_if_empty(source.pieces, path)
+    )
 
 
-def _or_say_so(pieces: Iterable[Any], path: Path) -> Iterator[Any]:
+def _warn_if_empty(pieces: Iterable[Any], path: Path) -> Iterator[Any]:
     """Among other sources, an empty one would pass unnoticed."""
     is_empty = True
     for piece in pieces:

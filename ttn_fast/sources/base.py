@@ -1,8 +1,7 @@
-"""The protocol of a reader: what it is told, what it gives, and how a change of its source is noticed."""
+"""The protocol of a reader: its options, what it yields, and the limits and helpers that readers share."""
 
 import codecs
 import hashlib
-import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -12,24 +11,7 @@ from typing import Any, Literal, NamedTuple, Protocol, TextIO, TypeVar
 
 from ttn_fast.errors import InputError
 from ttn_fast.sources.pictures import SUFFIXES, Original
-from ttn_fast.utils.files import stamp, walk
-
-
-def fingerprint_files(folder: Path, files: Iterable[Path]) -> str:
-    """Of their names within `folder`, sizes and modification times."""
-    digest = hashlib.sha256()
-    for file in files:
-        digest.update(json.dumps([str(file.relative_to(folder)), *(stamp(file) or ())]).encode())
-    return digest.hexdigest()
-
-
-def fingerprint_folder(folder: Path) -> str:
-    return fingerprint_files(folder, (file for files in walk(folder) for file in files))
-
-
-def content_key(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:32]
-
+from ttn_fast.utils.files import fingerprint_files, walk
 
 T = TypeVar("T")
 
@@ -42,7 +24,7 @@ PIECE_RECORDS, PIECE_BYTES = 128, 2**24
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """The fields that compare are part of a source's fingerprint."""
+    """A field is part of the source's fingerprint unless it has `compare=False`."""
 
     format: str | None = field(default=None, compare=False)
     text_column: str | None = None
@@ -54,14 +36,14 @@ class ReadOptions:
 
     @cached_property
     def images_fingerprint(self) -> str:
-        """Taken once, for all the parts of a dump."""
+        """Of the `images` folder. It is cached, as all the files of a dump share that folder."""
         folder = self.images or Path()
         files = (file for files in walk(folder) for file in files if file.suffix.lower() in SUFFIXES)
         return fingerprint_files(folder, files)
 
     @contextmanager
     def decoding(self, name: Path | str) -> Iterator[str]:
-        """The encoding to read `name` in. A failure to do so becomes a message."""
+        """Yields the encoding to read `name` in, and turns a `UnicodeError` into an `InputError`."""
         encoding = self.encoding or "utf-8"
         try:
             "a".encode(encoding)
@@ -132,9 +114,9 @@ Item = Article | Dropped
 
 @dataclass(frozen=True)
 class Source:
-    """A source, cut into pieces of some hundred articles. A piece is the unit of parallel work, sharing and resuming.
+    """A source, cut into pieces of some hundred articles. A piece is the unit of parallel work, and of resuming.
 
-    Every process lists all the pieces, once, so that must be cheap and give the same pieces each time. Only those
+    Every rank lists all the pieces, once, so that must be cheap and give the same pieces each time. Only those
     that it still has to do go to `read`, on any thread or in a worker process. So `read`, the pieces and what it
     yields are pickled: make it a `partial` of a module's function, and keep an open archive in a `functools.cache`.
     """
@@ -145,7 +127,7 @@ class Source:
     piece_count: int | None = None  # for the progress bar, if it is known
     is_site: bool = False  # its pictures were found in pages, so many may be missing, and one that repeats is a logo
     advice: str = ""  # what to check, if too little of it is usable
-    grouping: str = ""  # the rule that made its articles, where format 1's gave others from the same records
+    grouping: str = ""  # set where format 1 grouped these records differently, so that such a corpus is out of date
 
 
 class Reader(Protocol):
@@ -172,12 +154,16 @@ def in_pieces(records: Iterable[T], size: Callable[[T], int] = lambda _: 0) -> I
         yield piece
 
 
+def content_key(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:32]
+
+
 def expands_too_far(packed: int, unpacked: int, times: int = MAX_EXPANSION) -> bool:
     return unpacked > MAX_RECORD + times * packed
 
 
 def shards(path: Path, suffixes: tuple[str, ...]) -> list[Path]:
-    """A file itself, or a folder's files of these suffixes. A folder with loose pictures is no folder of shards."""
+    """A file itself, or a folder's files of these suffixes. Empty if the folder also holds loose pictures."""
     if not path.is_dir():
         return [path]
     found = []
@@ -194,3 +180,19 @@ def lines(path: Path, options: ReadOptions) -> Iterator[str]:
             if len(line) == MAX_RECORD:
                 raise InputError(f"{path} has a line of over {MAX_RECORD:,} characters. Write one record a line.")
             yield line.removeprefix("\ufeff")  # files joined with `cat` keep each one's BOM
+
+
+def read_text(file: Path | Missing, options: ReadOptions) -> str:
+    """One article's file. Raises `OSError`, since one bad file among a set's thousands is no reason to stop."""
+    if isinstance(file, Missing):
+        raise FileNotFoundError(file.detail)
+    if not file.is_file():  # or a pipe, which would never end
+        raise FileNotFoundError(f"no file {file.name}")
+    try:
+        with options.open_text(file) as opened:
+            text = opened.read(MAX_TEXT + 1)
+    except InputError as error:
+        raise OSError(str(error).rstrip(".")) from None
+    if len(text) > MAX_TEXT:
+        raise OSError(f"over {MAX_TEXT:,} characters")
+    return text

@@ -8,23 +8,13 @@ from functools import partial
 from pathlib import Path
 
 from ttn_fast.errors import InputError
-from ttn_fast.sources.base import (
-    Article,
-    Dropped,
-    Item,
-    Picture,
-    ReadOptions,
-    Source,
-    fingerprint_files,
-    fingerprint_folder,
-    in_pieces,
-)
+from ttn_fast.sources.base import Article, Dropped, Item, Picture, ReadOptions, Source, in_pieces
 from ttn_fast.sources.columns import malformed
 from ttn_fast.sources.file_names import inside
 from ttn_fast.sources.groups import open_groups
 from ttn_fast.sources.json_lists import elements
 from ttn_fast.storage.artefact import digest
-from ttn_fast.utils.files import stamp
+from ttn_fast.utils.files import fingerprint_files, fingerprint_folder, stamp
 
 _Captioned = tuple[str, dict[str, str], list[str]]  # a file name, its credit and its captions
 _FIELDS = {"images": ("id", "file_name"), "annotations": ("image_id", "caption")}  # which image, and what about it

@@ -85,7 +85,7 @@ def _find_header(path: Path, options: ReadOptions) -> tuple[int, str, Columns]:
 
 
 def _whole_rows(records: Iterator[list[str]], separator: str, locate: Locate) -> Iterator[list[str]]:
-    """Two stray quotation marks parse as one cell that has swallowed rows. Their picture files give it away."""
+    """Two stray quotation marks parse as one cell that swallows rows. Refuse a cell that names their pictures."""
     for cells in records:
         inner_lines = (line for cell in cells if "\n" in cell for line in cell.splitlines() if separator in line)
         for name in (piece.strip() for line in inner_lines for piece in line.split(separator)):

@@ -51,7 +51,7 @@ def _unlikeliness(columns: Columns) -> tuple[int, bool]:
 
 
 def _filled_rows(path: Path) -> Iterator[tuple[str, _Cells]]:
-    """Each with its sheet's name."""
+    """The rows that are not empty, each after its sheet's name."""
     import openpyxl
     from openpyxl.utils.escape import unescape
 

@@ -45,7 +45,7 @@ def is_on_a_drive(name: str) -> bool:
 
 
 def _entry(folder: Path, name: str) -> Path:
-    """Of several that differ only in case, none is guessed at."""
+    """The entry of `folder` that matches `name` but for case and accents. If several do, none is chosen."""
     try:
         if exists(folder / name):  # noqa: PTH110
             return folder / name

@@ -6,60 +6,32 @@ then one. An article's rows may lie anywhere, so they wait on disk, in SQLite.
 """
 
 import hashlib
-import itertools
 import json
 import math
 import re
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ttn_fast.errors import InputError
-from ttn_fast.sources.base import (
-    PIECE_RECORDS,
-    Article,
-    Dropped,
-    Item,
-    Missing,
-    Picture,
-    ReadOptions,
-    Source,
-    content_key,
-    in_pieces,
-)
+from ttn_fast.sources import base
+from ttn_fast.sources.base import Article, Dropped, Item, Missing, Picture, ReadOptions, Source, content_key, in_pieces
 from ttn_fast.sources.columns import CREDITS, Row
 from ttn_fast.sources.file_names import is_on_a_drive, listed
+from ttn_fast.sources.groups import SCHEMA, Groups
 from ttn_fast.utils.files import scratch_database, stamp, storable
 from ttn_fast.utils.log import logger
 
 Locate = Callable[[str], Path | Missing]
 
-_SCHEMA = """
+_SCHEMA = f"""{SCHEMA}
     CREATE TABLE dropped (record TEXT);
-    CREATE TABLE blobs (key TEXT PRIMARY KEY, content BLOB);
-    CREATE TABLE texts (key TEXT PRIMARY KEY, text TEXT);
-    -- A part is one image of one row. Its owner is its id, its titled row, or else the image that it is a caption of.
-    CREATE TABLE parts (number INTEGER PRIMARY KEY, owner TEXT, text_key TEXT, image_key TEXT, url TEXT, record TEXT);
-    CREATE INDEX parts_of_owner ON parts (owner, number);
-    -- An owner's article is itself, or an earlier owner that it has joined.
-    CREATE TABLE owners (first INTEGER PRIMARY KEY, owner TEXT UNIQUE, article INTEGER);
-    CREATE TABLE whole_texts (key TEXT PRIMARY KEY, article INTEGER);
+    CREATE TABLE contents (key TEXT PRIMARY KEY, content);  -- each text and embedded picture, once
     CREATE TABLE titles (title TEXT PRIMARY KEY) WITHOUT ROWID;
-    -- The first owner to have a title together with a certain url, text or image.
-    CREATE TABLE links (key TEXT PRIMARY KEY, first INTEGER) WITHOUT ROWID;
 """
-_PARTS_BY_ARTICLE = """
-    SELECT article, text_key, image_key, record
-    FROM owners CROSS JOIN parts USING (owner) ORDER BY article, first, number
-"""
-_JOIN = "UPDATE owners SET article = ? WHERE first = ?"
-_DETAILS_MATTER = """
-    SELECT (SELECT count(*) FROM owners WHERE owner LIKE 'titled %' AND article = first) > (SELECT count(*) FROM titles)
-    OR EXISTS (SELECT 1 FROM owners CROSS JOIN parts USING (owner) GROUP BY article HAVING count(DISTINCT url) > 1)
-"""
+_STORE = "INSERT OR IGNORE INTO contents VALUES (?, ?)"
 
 
 def grouped(rows: Iterable[Row | Dropped], table: Path, options: ReadOptions, scratch: Path) -> Source:
@@ -75,91 +47,65 @@ def grouped(rows: Iterable[Row | Dropped], table: Path, options: ReadOptions, sc
             else:
                 row_count += 1
                 digest.update(json.dumps([row.details, *_add(database, row, row_count, table, locate)]).encode())
-        _number_articles(database)
+        _link_same_texts(Groups(database))
+        articles, differs = _count_articles(database)
         database.commit()
-        (articles,) = database.execute("SELECT count(DISTINCT article) FROM owners").fetchone()
-        (details_matter,) = database.execute(_DETAILS_MATTER).fetchone()
     if row_count:
         logger.info(
             f"{table.name}: {row_count:,} row{'s' * (row_count > 1)} became {articles:,} article{'s' * (articles > 1)}."
         )
     return Source(
         digest.hexdigest(),
-        _pieces(scratch / "rows", table, locate),
-        piece_count=math.ceil(articles / PIECE_RECORDS),
+        in_pieces(_articles(scratch / "rows", table, locate), _size),
+        piece_count=math.ceil(articles / base.PIECE_RECORDS),
         advice="Image paths are absolute, or relative to the table. --images names another folder to look in.",
-        grouping="a title's rows may be apart, and a picture keeps its url" if details_matter else "",
+        grouping="a title's rows may be apart, and a picture keeps its url" if differs else "",
     )
 
 
 def _add(database: sqlite3.Connection, row: Row, number: int, table: Path, locate: Locate) -> list[Any]:
-    """Returns what tells this row's content from any other."""
-    text = storable(row.text)
+    """Add each of the row's images to the group of its id, its titled row, or else itself. Returns its fingerprint."""
+    groups, text = Groups(database), storable(row.text)
     text_key = content_key(text.encode()) if text else ""
-    database.execute("INSERT OR IGNORE INTO texts VALUES (?, ?)", [text_key, text])
+    database.execute(_STORE, [text_key, text])
     id, title, url = (storable(row.details.get(role, "")) for role in ("id", "title", "url"))
     identity = f"named {id}" if id else title and f"titled {number}"
     marks: list[Any] = [text_key]
-    parts, shared = [], [url and f"url {url}", text_key]
+    shared = [url and f"url {url}", text_key]
     for place, (name, content) in enumerate(row.images or [("", None)], 1):
         if content is not None:
             name, image_key = name or f"{table.name}, {row.place}, image {place}", f"bytes {content_key(content)}"
-            database.execute("INSERT OR IGNORE INTO blobs VALUES (?, ?)", [image_key, content])
+            database.execute(_STORE, [image_key, content])
             marks += [name, image_key]
         else:
             path = locate(name)
             image_key = name and storable(f"path {path if isinstance(path, Path) else name}")
             marks += [name, name and isinstance(path, Path) and stamp(path)]
-        owner = storable(identity or image_key or row.place)
-        record = [owner, text_key, image_key, url or None, json.dumps([name, row.place, row.details])]
-        parts.append(part := database.execute("INSERT INTO parts VALUES (NULL, ?, ?, ?, ?, ?)", record).lastrowid or 0)
-        database.execute("INSERT OR IGNORE INTO owners VALUES (?, ?, ?)", [part, owner, part])
+        groups.add(identity or image_key or row.place, [text_key, image_key, name, row.place, row.details])
         shared.append(image_key)
     if title and not id:
-        _link(database, parts[0], title, filter(None, shared))
+        groups.link(identity, *(f"{len(title)} {title} {value}" for value in shared if value))
     return marks
 
 
-def _link(database: sqlite3.Connection, owner: int, title: str, values: Iterable[str]) -> None:
-    """Join a row with the earlier ones that have its title and one of its `values`: a union-find on disk."""
-    database.execute("INSERT OR IGNORE INTO titles VALUES (?)", [title])
-    for key in (f"{len(title)} {title} {value}" for value in values):
-        if not database.execute("INSERT OR IGNORE INTO links VALUES (?, ?)", [key, owner]).rowcount:
-            (other,) = database.execute("SELECT first FROM links WHERE key = ?", [key]).fetchone()
-            database.execute(_JOIN, sorted([_root(database, owner), _root(database, other)]))
+def _link_same_texts(groups: Groups) -> None:
+    """Join the images that have neither an id nor a title, and whose captions are all the same."""
+    for key, images in groups:
+        if not key.startswith(("named ", "titled ")) and (texts := dict.fromkeys(text for text, *_ in images if text)):
+            groups.link(key, content_key(" ".join(texts).encode()))
 
 
-def _root(database: sqlite3.Connection, owner: int) -> int:
-    """The first owner of its article. Each step halves the way for the next search."""
-    above = "SELECT up.article FROM owners JOIN owners AS up ON up.first = owners.article WHERE owners.first = ?"
-    while (grandparent := database.execute(above, [owner]).fetchone()[0]) != owner:
-        database.execute(_JOIN, [grandparent, owner])
-        owner = grandparent
-    return owner
-
-
-def _number_articles(database: sqlite3.Connection) -> None:
-    """Point each owner at its article's first. Those with no name and the same whole text join the first of them."""
-    for (first,) in database.execute("SELECT first FROM owners WHERE article != first"):
-        database.execute(_JOIN, [_root(database, first), first])
-    parts = database.execute(
-        "SELECT first, text_key FROM owners CROSS JOIN parts USING (owner) "
-        "WHERE owner NOT LIKE 'named %' AND owner NOT LIKE 'titled %' ORDER BY first, number"
-    )
-    for first, own_parts in itertools.groupby(parts, lambda part: part[0]):
-        if whole_text := " ".join(dict.fromkeys(key for _, key in own_parts if key)):
-            key = content_key(whole_text.encode())
-            database.execute("INSERT OR IGNORE INTO whole_texts VALUES (?, ?)", [key, first])
-            database.execute(
-                "UPDATE owners SET article = (SELECT article FROM whole_texts WHERE key = ?) WHERE first = ?",
-                [key, first],
-            )
-    database.execute("CREATE INDEX owners_of_article ON owners (article, first)")
-
-
-def _pieces(rows: Path, table: Path, locate: Locate) -> Iterator[list[Item]]:
-    with closing(sqlite3.connect(rows)) as database:
-        yield from in_pieces(_articles(database, table, locate), _size)
+def _count_articles(database: sqlite3.Connection) -> tuple[int, bool]:
+    """Also whether format 1 read the table differently: it made one article of a title, and gave it one url."""
+    count, differs = 0, False
+    for images in Groups(database).joined():
+        count, urls = count + 1, set()
+        for *_, details in images:
+            urls.add(details.get("url"))
+        differs |= len(urls - {None, ""}) > 1
+        if (title := details.get("title")) and not details.get("id"):
+            differs |= not database.execute("INSERT OR IGNORE INTO titles VALUES (?)", [storable(title)]).rowcount
+    return count, differs
 
 
 def _size(item: Item) -> int:
@@ -168,30 +114,28 @@ def _size(item: Item) -> int:
     return len(item.text) + sum(len(picture.content) for picture in item.pictures if isinstance(picture.content, bytes))
 
 
-def _articles(database: sqlite3.Connection, table: Path, locate: Locate) -> Iterator[Item]:
-    def fetch(query: str, key: str) -> Any:
-        return database.execute(query, [key]).fetchone()[0]
+def _articles(rows: Path, table: Path, locate: Locate) -> Iterator[Item]:
+    def stored(key: str) -> Any:
+        return database.execute("SELECT content FROM contents WHERE key = ?", [key]).fetchone()[0]
 
-    for (record,) in database.execute("SELECT record FROM dropped"):
-        yield Dropped(**json.loads(record))
-    for _, parts in itertools.groupby(database.execute(_PARTS_BY_ARTICLE), lambda part: part[0]):
-        texts: dict[str, str] = {}
-        pictures: dict[str, Picture] = {}
-        about: dict[str, str] = {}
-        for _, text_key, image_key, record in parts:
-            name, place, details = json.loads(record)
-            about = {"place": place} | {role: value for role, value in details.items() if value} | about
-            if text_key and text_key not in texts:
-                texts[text_key] = fetch("SELECT text FROM texts WHERE key = ?", text_key)
-            if image_key and image_key not in pictures:
-                stored = image_key.startswith("bytes ")
-                content = fetch("SELECT content FROM blobs WHERE key = ?", image_key) if stored else locate(name)
-                own_url = {"url": details["url"]} if details.get("url") else {}
-                pictures[image_key] = Picture(
-                    name, content, {role: details.get(role, "") for role in CREDITS} | own_url
-                )
-        name = about.get("title") or about.get("id") or next((p.name for p in pictures.values()), about["place"])
-        yield Article(name, table.name, "\n".join(texts.values()), list(pictures.values()), about.get("url", ""))
+    with scratch_database(rows, "") as database:
+        for (record,) in database.execute("SELECT record FROM dropped"):
+            yield Dropped(**json.loads(record))
+        for images in Groups(database).joined():
+            texts: dict[str, str] = {}
+            pictures: dict[str, Picture] = {}
+            about: dict[str, str] = {}
+            for text_key, image_key, name, place, details in images:
+                about = {"place": place} | {role: value for role, value in details.items() if value} | about
+                if text_key and text_key not in texts:
+                    texts[text_key] = stored(text_key)
+                if image_key and image_key not in pictures:
+                    content = stored(image_key) if image_key.startswith("bytes ") else locate(name)
+                    credit = {role: details.get(role, "") for role in CREDITS}
+                    own_url = {"url": details["url"]} if details.get("url") else {}
+                    pictures[image_key] = Picture(name, content, credit | own_url)
+            name = about.get("title") or about.get("id") or next((p.name for p in pictures.values()), about["place"])
+            yield Article(name, table.name, "\n".join(texts.values()), list(pictures.values()), about.get("url", ""))
 
 
 def locate_image(table: Path, images: Path | None, name: str) -> Path | Missing:

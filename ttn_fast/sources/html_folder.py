@@ -1,6 +1,5 @@
 """A folder of HTML or Markdown pages: a saved site, an exported wiki, documentation."""
 
-import codecs
 import glob
 import itertools
 import os
@@ -9,33 +8,22 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from ttn_fast.sources.base import (
-    MAX_RECORD,
-    Dropped,
-    Item,
-    Missing,
-    Picture,
-    ReadOptions,
-    Source,
-    fingerprint_files,
-    in_pieces,
-)
+from ttn_fast.sources.base import MAX_RECORD, Dropped, Item, Missing, Picture, ReadOptions, Source, in_pieces
 from ttn_fast.sources.file_names import inside
 from ttn_fast.sources.markup import PastLimit
 from ttn_fast.sources.markup.html import read_html
 from ttn_fast.sources.markup.markdown import markdown_to_html
 from ttn_fast.sources.pictures import SUFFIXES
 from ttn_fast.sources.site import as_article
-from ttn_fast.utils.files import walk
+from ttn_fast.utils.files import fingerprint_files, walk
 
 _HTML, _MARKDOWN = {".html", ".htm", ".xhtml", ".shtml"}, {".md", ".markdown"}
-_CHARSET = re.compile(rb"<(?:meta|\?xml)\s[^<>]{0,200}?(?:charset|encoding) ?= ?[\"']?([\w-]+)", re.I)
 _BROWSER_FOLDER = re.compile(r"(.+)[_.-](files|Dateien|fichiers|archivos|arquivos|bestanden|pliki|file|filer)")
 _ENOUGH_TO_TELL = 100
 
 
 def recognises(path: Path, start: bytes) -> bool:
-    """Pages outnumber pairs of an image and its text. A README may stand beside anything."""
+    """True if pages outnumber the pairs of an image and its text. A README does not count as a page."""
     pages = pairs = 0
     for files in walk(path, follow_links=False):
         images = {name for file in files if file.suffix.lower() in SUFFIXES for name in (file.stem, file.name)}
@@ -92,21 +80,20 @@ def _read_piece(root: Path, options: ReadOptions, names: list[str]) -> Iterator[
 
 
 def _decoded(file: Path, options: ReadOptions) -> str:
-    """By its BOM, or else the charset that it declares, or else `--encoding`."""
-    import webencodings
+    """The file's text: by its BOM, or else the charset that it declares, or else `--encoding`."""
+    from w3lib.encoding import html_body_declared_encoding, read_bom
 
     if not file.is_file() or file.stat().st_size > MAX_RECORD:
         raise OSError(f"not a file of at most {MAX_RECORD:,} bytes")
     content = file.read_bytes()
-    label = None if file.suffix.lower() in _MARKDOWN else _CHARSET.search(content, 0, 2**16)
-    declared = label and webencodings.lookup(label[1].decode().lower().replace("utf-16", "utf-8"))
-    with options.decoding(file) as name:  # checks the name
-        encoding = declared or webencodings.Encoding(name, codecs.lookup(name))
+    declared = None if file.suffix.lower() in _MARKDOWN else html_body_declared_encoding(content)
+    by_bom, bom = read_bom(content)
+    encoding = by_bom or declared or options.encoding or "utf-8"
     try:
-        return webencodings.decode(content, encoding, "strict")[0]
+        return content.removeprefix(bom or b"").decode(encoding)
     except UnicodeError:
         way_out = "which it declares" if declared else "and declares no charset. Name it, such as --encoding cp1252"
-        raise UnicodeError(f"it is not {encoding.name.removesuffix('-sig')} text, {way_out}") from None
+        raise UnicodeError(f"it is not {encoding} text, {way_out}") from None
 
 
 def _find(root: Path, name: str) -> Picture:

@@ -8,12 +8,12 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from ttn_fast.errors import InputError
-from ttn_fast.sources.base import Dropped, Item, Picture, ReadOptions, Source, fingerprint_folder, in_pieces
+from ttn_fast.sources.base import Dropped, Item, Picture, ReadOptions, Source, in_pieces, read_text
 from ttn_fast.sources.file_names import inside
 from ttn_fast.sources.groups import open_groups
+from ttn_fast.sources.markup.wikitext import wiki_article
 from ttn_fast.sources.pictures import SUFFIXES
-from ttn_fast.sources.text_files import read_text, wiki_article
-from ttn_fast.utils.files import walk
+from ttn_fast.utils.files import fingerprint_folder, walk
 
 _LANGUAGE = "{http://www.w3.org/XML/1998/namespace}lang"
 _BARE_AMPERSAND = re.compile(r"&(?!(?:amp|lt|gt|quot|apos|#\d+|#x[\da-fA-F]+);)")  # and so no entity can expand
@@ -53,13 +53,8 @@ def _articles(root: Path, options: ReadOptions, scratch: Path) -> Iterator[_Illu
                 if article:
                     articles.add(article, [image, licence])
                 else:
-                    yield Dropped(
-                        "image",
-                        f"images/{image}",
-                        source,
-                        "other_language",
-                        f"no article in {options.language!r} has it",
-                    )
+                    detail = f"no article in {options.language!r} has it"
+                    yield Dropped("image", f"images/{image}", source, "other_language", detail)
         for _, own in images:
             yield from (Dropped("image", f"images/{image}", source, "no_text", "it has no metadata") for image in own)
         yield from articles

@@ -9,24 +9,14 @@ from pathlib import Path
 from urllib.parse import quote
 
 from ttn_fast.errors import InputError
-from ttn_fast.sources.base import (
-    MAX_TEXT,
-    Article,
-    Dropped,
-    Item,
-    Missing,
-    Picture,
-    ReadOptions,
-    Source,
-    fingerprint_files,
-    in_pieces,
-)
+from ttn_fast.sources.base import MAX_TEXT, Article, Dropped, Item, Missing, Picture, ReadOptions, Source, in_pieces
 from ttn_fast.sources.file_names import inside
 from ttn_fast.sources.markup import PastLimit
 from ttn_fast.sources.markup.wikitext import is_file_name, read_wikitext
 from ttn_fast.sources.mediawiki_xml import Site, is_dump, read_articles, read_site
 from ttn_fast.sources.pictures import Original, original_format
 from ttn_fast.storage.artefact import digest
+from ttn_fast.utils.files import fingerprint_files
 
 _IMAGE_SOURCES = "Give --images FOLDER, which holds them, or add --download YOUR-EMAIL to fill it from Wikimedia."
 

@@ -47,7 +47,7 @@ def read_articles(path: Path) -> Iterator[tuple[str, str]]:
 
 
 def read_pages(path: Path) -> Iterator[tuple[str, str, str]]:
-    """The same, each after its id."""
+    """The id, title and last revision of the same pages."""
     return _Parser(path).articles()
 
 

@@ -1,15 +1,31 @@
 """A folder of pairs, as img2dataset writes them: `<key>.jpg` beside `<key>.txt` or `<key>.json`, at any depth."""
 
+import json
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
-from ttn_fast.sources.base import MAX_RECORD, Item, ReadOptions, Source, fingerprint_folder, in_pieces
+from ttn_fast.sources.base import MAX_RECORD, Article, Dropped, Item, Picture, ReadOptions, Source, Stored, in_pieces
+from ttn_fast.sources.columns import CREDITS, Columns, Row, malformed
 from ttn_fast.sources.pictures import SUFFIXES
-from ttn_fast.sources.samples import File, sample
-from ttn_fast.utils.files import walk
+from ttn_fast.utils.files import fingerprint_folder, walk
+
+_TABLES = {".csv", ".tsv", ".jsonl", ".parquet"}
+
+
+class File(NamedTuple):
+    name: str
+    content: Path | bytes | Stored
+    span: tuple[int, int] = (0, 0)  # its offset and size in a tar
+
+    def read(self) -> bytes:
+        """The bytes of a tar's member."""
+        assert not isinstance(self.content, Path)
+        return self.content.fetch() if isinstance(self.content, Stored) else self.content
 
 
 def recognises(path: Path, start: bytes) -> bool:
@@ -53,3 +69,43 @@ def _read_piece(root: Path, options: ReadOptions, groups: list[tuple[str, list[P
     for key, paths in groups:
         files = [File(name(path), path.absolute()) for path in paths]
         yield from sample(name(paths[0].with_name(key)), files, root.resolve().name, text_of, options)
+
+
+def sample(
+    key: str, files: Iterable[File], source: str, text_of: Callable[[File], str], options: ReadOptions
+) -> Iterator[Item]:
+    """The article of the files that share a key, in a folder or a tar. Its text is the `.txt`, or else the `.json`."""
+    texts, images, json_text, details = [], [], "", {}
+    for file in files:
+        suffix = Path(file.name).suffix.lower()
+        if suffix in SUFFIXES:
+            images.append(file)
+        elif suffix == ".txt":
+            texts.append(text_of(file).strip())
+        elif suffix == ".json":
+            if isinstance(row := _sidecar(text_of(file), Path(file.name), options), Row):
+                json_text, details = row.text, row.details
+            else:
+                yield Dropped("file", file.name, source, "malformed_json", row.detail)
+        else:
+            why = "a table is read when its own path is the source" if suffix in _TABLES else "not an image or a text"
+            yield Dropped("file", file.name, source, "other_file", why)
+
+    credit = {role: details.get(role, "") for role in CREDITS}
+    if images or texts or json_text:
+        pictures = [Picture(name, content, credit) for name, content, _ in images]
+        yield Article(
+            details.get("title") or key, source, "\n".join(texts) or json_text, pictures, details.get("url", "")
+        )
+
+
+def _sidecar(text: str, path: Path, options: ReadOptions) -> Row | Dropped:
+    try:
+        record = json.loads(text, strict=False)
+    except (ValueError, RecursionError) as error:
+        return malformed(path, "", str(error))
+    if not isinstance(record, dict):
+        return malformed(path, "", "not a JSON object")
+    columns = Columns(list(record), replace(options, image_column=None))
+    columns.found.pop("image", None)  # the picture is the file beside it
+    return columns.row(record, "its id", path)

@@ -33,7 +33,7 @@ def opened(path: Path) -> Iterator[pq.ParquetFile]:
 
 
 def check_expansion(path: Path, table: pq.ParquetFile) -> None:
-    """From its footer, before anything is unpacked."""
+    """Refuse a decompression bomb by the sizes in its footer, before anything is unpacked."""
     for number, group in enumerate(map(table.metadata.row_group, range(table.num_row_groups))):
         for column in map(group.column, range(group.num_columns)):
             if expands_too_far(column.total_compressed_size, column.total_uncompressed_size):

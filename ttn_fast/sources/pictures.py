@@ -4,12 +4,12 @@ import functools
 import io
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from ttn_fast.config.settings import IngestSettings
 from ttn_fast.sources.pillow_limits import own_limits
@@ -23,15 +23,6 @@ SUFFIXES |= set(UNREAD_SUFFIXES)
 
 _FORMATS = ["JPEG", "PNG", "GIF", "WEBP", "BMP", "TIFF", "AVIF"]  # not EPS and its like, which run programs
 _ICON_PIXELS = 32
-_UPRIGHT = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
 
 Image.init()  # plug-ins register themselves, which must not race between threads
 
@@ -55,14 +46,14 @@ _NO_FILTERS, _ITSELF = IngestSettings(), Original()
 
 
 def original_format(name: str) -> str | None:
-    """By the name of a file or of its thumbnail, which adds a suffix: `A.svg.png`, `B.jpg.webp`."""
+    """By the name of the original or of its thumbnail, which adds a suffix: `A.svg.png`, `B.jpg.webp`."""
     *_, inner, outer = ("", "", *(f".{part}" for part in name.lower().split(".")[1:]))
     suffix = inner if inner in SUFFIXES else outer
     return "SVG" if suffix == ".svg" else Image.EXTENSION.get(suffix)
 
 
 def is_icon(source: Path | bytes) -> bool:
-    """By its header. A picture that cannot be opened is none, so that it is reported."""
+    """By the size in its header. False for a picture that cannot be opened, so that it is reported later."""
     try:
         with _opened(source) as image:
             return max(image.size) <= _ICON_PIXELS
@@ -126,7 +117,9 @@ def _check(image: Image.Image, settings: IngestSettings, original: Original) -> 
 
 
 def _as_shown(image: Image.Image, size: tuple[int, int]) -> Image.Image:
-    turn, profile = _turn(image), image.info.get("icc_profile")
+    orientation, profile = 1, image.info.get("icc_profile")
+    with suppress(Exception):  # a browser shows a picture with broken EXIF as it is stored
+        orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
     if image.mode.startswith("I") or image.mode == "F":
         image = _to_eight_bits(image)
     grey = image.mode in ("1", "L", "LA")
@@ -142,14 +135,10 @@ def _as_shown(image: Image.Image, size: tuple[int, int]) -> Image.Image:
         image = page
     to_srgb = _colour_transform(profile, image.mode) if isinstance(profile, bytes) else None
     image = to_srgb.apply(image) if to_srgb else image.convert("RGB")
-    return image if turn is None else image.transpose(turn)
-
-
-def _turn(image: Image.Image) -> Image.Transpose | None:
-    try:
-        return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    except Exception:  # a browser shows a picture with broken EXIF as it is stored
-        return None
+    image.info = {}  # the original's EXIF, which may be broken, is not parsed again
+    image.getexif()[ExifTags.Base.Orientation] = orientation
+    ImageOps.exif_transpose(image, in_place=True)  # last, while the picture is small
+    return image
 
 
 def _to_eight_bits(image: Image.Image) -> Image.Image:

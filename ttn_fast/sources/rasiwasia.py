@@ -5,23 +5,13 @@ from functools import partial
 from pathlib import Path
 
 from ttn_fast.errors import InputError
-from ttn_fast.sources.base import (
-    Dropped,
-    Item,
-    Missing,
-    Picture,
-    ReadOptions,
-    Source,
-    fingerprint_folder,
-    in_pieces,
-    lines,
-)
+from ttn_fast.sources.base import Dropped, Item, Missing, Picture, ReadOptions, Source, in_pieces, lines, read_text
 from ttn_fast.sources.columns import malformed
 from ttn_fast.sources.file_names import inside
+from ttn_fast.sources.markup.wikitext import wiki_article
 from ttn_fast.sources.pictures import SUFFIXES
-from ttn_fast.sources.text_files import read_text, wiki_article
 from ttn_fast.storage.artefact import digest
-from ttn_fast.utils.files import walk
+from ttn_fast.utils.files import fingerprint_folder, walk
 
 _LISTS = ["trainset_txt_img_cat.list", "testset_txt_img_cat.list"]
 
@@ -33,7 +23,7 @@ def recognises(path: Path, start: bytes) -> bool:
 
 
 def source(path: Path, options: ReadOptions, scratch: Path) -> Source:
-    """The folder stands for both splits, and a list for its own."""
+    """Given the folder, it reads both splits. Given a list, only that split."""
     root, lists = (
         (path, [path / name for name in _LISTS if (path / name).is_file()]) if path.is_dir() else (path.parent, [path])
     )
@@ -67,7 +57,7 @@ def _pairs(listing: Path, images: dict[str, str], options: ReadOptions) -> Itera
 
 def read_pairs(root: Path, options: ReadOptions, pairs: Iterable[_Pair | Dropped]) -> Iterator[Item]:
     def wikitext(id: str) -> str:
-        """Cut out, since with their bare `&` the files only look like XML."""
+        """Found by searching, since a bare `&` makes many of these files invalid XML."""
         _, _, rest = read_text(inside(root / "texts", f"{id}.xml"), options).partition("<text>")
         text, end, _ = rest.rpartition("</text>")
         if not end:

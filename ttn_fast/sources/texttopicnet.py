@@ -11,14 +11,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ttn_fast.errors import InputError
-from ttn_fast.sources.base import Article, Dropped, Item, Picture, ReadOptions, Source, fingerprint_folder, in_pieces
+from ttn_fast.sources.base import Article, Dropped, Item, Picture, ReadOptions, Source, in_pieces, read_text
 from ttn_fast.sources.columns import malformed
 from ttn_fast.sources.file_names import inside
 from ttn_fast.sources.groups import Groups, open_groups
 from ttn_fast.sources.json_lists import elements
+from ttn_fast.sources.markup.wikitext import wiki_article
 from ttn_fast.sources.mediawiki_xml import is_dump, read_pages
-from ttn_fast.sources.text_files import read_text, wiki_article
-from ttn_fast.utils.files import stamp, walk
+from ttn_fast.utils.files import fingerprint_folder, stamp, walk
 
 _LIST = "list_of_images.json"
 

@@ -5,7 +5,7 @@ import io
 import itertools
 import tarfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,12 +20,12 @@ from ttn_fast.sources.base import (
     Source,
     Stored,
     expands_too_far,
-    fingerprint_files,
     in_pieces,
     shards,
 )
 from ttn_fast.sources.groups import open_groups
-from ttn_fast.sources.samples import File, sample
+from ttn_fast.sources.pairs import File, sample
+from ttn_fast.utils.files import fingerprint_files
 
 SUFFIXES = (".tar", ".tar.gz", ".tgz")
 
@@ -66,13 +66,7 @@ def samples(tar: Path, scratch: Path) -> Iterator[_Sample | Dropped]:
             else:
                 groups.add(member[0], member[1:3])
         for key, files in groups:
-            yield (
-                key,
-                [
-                    File(name, Stored(f"{tar.resolve()} {span}", partial(_fetch, tar, *span)), span)
-                    for name, span in files
-                ],
-            )
+            yield key, [File(name, _stored(tar, span), span) for name, span in files]
 
 
 def _members(path: Path, is_compressed: bool) -> Iterator[_Member | Dropped]:
@@ -123,6 +117,10 @@ def _size(record: _Sample | Dropped) -> int:
     return sum(len(file.content) for file in files if isinstance(file.content, bytes))
 
 
+def _stored(tar: Path, span: Sequence[int]) -> Stored:
+    return Stored(f"{tar.resolve()} {span}", partial(_fetch, tar, *span))
+
+
 def _fetch(tar: Path, offset: int, size: int) -> bytes:
     with tar.open("rb") as file:
         file.seek(offset)
@@ -131,9 +129,8 @@ def _fetch(tar: Path, offset: int, size: int) -> bytes:
 
 def _read_piece(options: ReadOptions, piece: tuple[str, list[_Sample | Dropped]]) -> Iterator[Item]:
     def text_of(file: File) -> str:
-        content: Any = file.content.fetch() if isinstance(file.content, Stored) else file.content
         with options.decoding(file.name) as encoding:
-            return io.TextIOWrapper(io.BytesIO(content), encoding).read()
+            return io.TextIOWrapper(io.BytesIO(file.read()), encoding).read()
 
     source, records = piece
     for record in records:

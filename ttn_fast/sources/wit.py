@@ -11,20 +11,11 @@ from typing import Any
 from urllib.parse import unquote
 
 from ttn_fast.errors import InputError
-from ttn_fast.sources.base import (
-    Article,
-    Dropped,
-    Item,
-    Missing,
-    Picture,
-    ReadOptions,
-    Source,
-    fingerprint_files,
-    shards,
-)
+from ttn_fast.sources.base import Article, Dropped, Item, Missing, Picture, ReadOptions, Source, shards
 from ttn_fast.sources.columns import DOWNLOAD_FIRST
 from ttn_fast.sources.parquet import check_expansion, opened
 from ttn_fast.sources.pictures import Original
+from ttn_fast.utils.files import fingerprint_files
 
 _PIECE_ROWS = 512
 _COLUMNS = ["wit_features", "image_url", "mime_type", "original_width", "original_height"]
@@ -58,7 +49,7 @@ def source(path: Path, options: ReadOptions, scratch: Path) -> Source:
 
 
 def _is_tsv(path: Path) -> bool:
-    """As it is downloaded. Unpacked, it is a table like any other."""
+    """Only the compressed download counts. Unpacked, it is read as any other table."""
     return path.name.startswith("wit") and path.name.endswith(".tsv.gz")
 
 

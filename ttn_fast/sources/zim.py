@@ -10,21 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from ttn_fast.errors import InputError
-from ttn_fast.sources.base import (
-    MAX_RECORD,
-    Dropped,
-    Item,
-    Missing,
-    Picture,
-    ReadOptions,
-    Source,
-    Stored,
-    fingerprint_files,
-)
+from ttn_fast.sources.base import MAX_RECORD, Dropped, Item, Missing, Picture, ReadOptions, Source, Stored
 from ttn_fast.sources.markup.html import read_html
 from ttn_fast.sources.pictures import Original, Unusable, original_format
 from ttn_fast.sources.site import as_article
 from ttn_fast.utils.extras import extra_command
+from ttn_fast.utils.files import fingerprint_files
 
 _MAGIC = b"ZIM\x04"
 _CHECKSUM_POSITION, _CHECKSUM_BYTES = slice(72, 80), 16  # in the header; the checksum ends the archive
@@ -39,7 +30,7 @@ def recognises(path: Path, start: bytes) -> bool:
 
 
 def as_archives(paths: Sequence[Path]) -> list[Path]:
-    """A split archive stands once, as its first part, whether it was named by all its parts or as `.zim`."""
+    """Replace a split archive by its first part, whether it was named by all its parts or as `.zim`."""
     archives: list[Path] = []
     for path in paths:
         is_split = path.suffix == ".zim" and not path.exists() and path.with_suffix(".zimaa").exists()

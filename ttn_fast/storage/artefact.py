@@ -3,15 +3,15 @@
 import hashlib
 import json
 import os
-import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
-from functools import partial, reduce
+from functools import reduce
 from pathlib import Path
 from typing import Any, Literal, Self, TypeVar
 
 from ttn_fast.errors import InputError
+from ttn_fast.storage.checksums import add_sums, content_hash, ends_checksum, read_blocks
 from ttn_fast.utils.files import MARKER, PathLike, write_json
 
 T = TypeVar("T")
@@ -21,11 +21,10 @@ Kind = Literal["corpus", "targets", "model", "index", "profile", "export"]
 Check = Literal["size", "quick", "fast", "whole"]
 
 FORMAT = 2
-FORMAT_1 = 1  # what a file says whose layout is still the first, so that its bytes and its readers stay the same
+FORMAT_1 = 1  # the version in files whose layout has not changed since format 1, such as weights
 MANIFEST = "manifest.json"
 INCOMING = ".ttn-incoming"  # holds the files of a published result until each has been moved to its place
-SMALL_FILE, _END_BYTES = 2**24, 4096
-_SUMMED_BYTES, _CHUNK_BYTES = 4096, 2**20
+SMALL_FILE = 2**24
 MADE_BY = {
     "corpus": "ttn ingest",
     "targets": "ttn topics",
@@ -51,8 +50,8 @@ class Artefact:
     inputs: dict[str, dict[str, str]]
     summary: dict[str, Any]
     files: dict[str, int]  # name → size
-    sha256: dict[str, str] = field(default_factory=dict)  # a file without one is checked by its size
-    ends_crc32: dict[str, int] = field(default_factory=dict)
+    sha256: dict[str, str]
+    ends_crc32: dict[str, int]
     sums_crc32: dict[str, int] = field(default_factory=dict)  # format 1 has none
 
     @classmethod
@@ -81,7 +80,7 @@ class Artefact:
 
     @property
     def provenance(self) -> dict[str, str]:
-        """What every result from a MODEL carries: the name of its `pretrained` backbone, if it has one."""
+        """The name of a MODEL's `pretrained` backbone, if it has one. Every result from that MODEL repeats it."""
         return {"pretrained": self.summary["pretrained"]} if "pretrained" in self.summary else {}
 
     def file(self, name: str) -> Path:
@@ -92,18 +91,18 @@ class Artefact:
         return next(filter(None, (self._damage_of(name, check) for name in self.files)), "")
 
     def checked_file(self, name: str) -> Path:
-        """For a file that is read whole, however large, and perhaps long after the folder was opened."""
+        """A file's path, once all its bytes are checked. Raises if the artefact was replaced since it was opened."""
         if Artefact.open(self.path, self.kind, "size").fingerprint != self.fingerprint:
             raise InputError(f"{self.path} has been replaced since it was opened. Open it again.")
         self._refuse(self._damage_of(name, "fast"))
         return self.file(name)
 
     def load(self, name: str, read: Callable[[Path], T]) -> T:
-        """What `read` makes of the checked file. It is never that of a result that has replaced this one."""
+        """Check a file and `read` it, safely against a publish that replaces it meanwhile."""
         return undisturbed(self.path, lambda: read(self.checked_file(name)))
 
     def check_content(self, name: str, content: memoryview) -> None:
-        """For a file that is mapped already, and whose name may be another file's by now."""
+        """Check a memory-mapped file by its `content`, since a publish may have replaced the file of that name."""
         if not self._matches(name, [content]):
             self._refuse(f"{self.file(name)} is damaged or edited")
 
@@ -128,22 +127,22 @@ class Artefact:
             return f"{file} is missing"
         if (size := file.stat().st_size) != self.files[name]:
             return f"{file} is cut off or changed: it has {size:,} bytes, not {self.files[name]:,}"
-        if check == "size" or name not in self.sha256:
+        if check == "size":
             return ""
         if check == "fast":
-            is_same = self._matches(name, _chunks(file))
+            is_same = self._matches(name, read_blocks(file))
         elif check == "whole" or size <= SMALL_FILE:
             is_same = content_hash(file) == self.sha256[name]
         else:
             is_same = ends_checksum(file) == self.ends_crc32[name]
         return "" if is_same else f"{file} is damaged or edited"
 
-    def _matches(self, name: str, chunks: Iterable[bytes | memoryview]) -> bool:
+    def _matches(self, name: str, blocks: Iterable[bytes | memoryview]) -> bool:
         if name in self.sums_crc32:
-            return reduce(_add_sums, chunks, 0) == self.sums_crc32[name]
+            return reduce(add_sums, blocks, 0) == self.sums_crc32[name]
         sha256 = hashlib.sha256()
-        for chunk in chunks:
-            sha256.update(chunk)
+        for block in blocks:
+            sha256.update(block)
         return sha256.hexdigest() == self.sha256[name]
 
     def _refuse(self, damage: str) -> None:
@@ -206,45 +205,6 @@ def newer_format(file: Path, version: int) -> InputError:
 
 def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
-
-
-def content_hash(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def checksums(path: Path) -> tuple[str, int]:
-    """Its SHA-256 and its checksum of sums, from one reading."""
-    sha256, sums = hashlib.sha256(), 0
-    for chunk in _chunks(path):
-        sha256.update(chunk)
-        sums = _add_sums(sums, chunk)
-    return sha256.hexdigest(), sums
-
-
-def _add_sums(checksum: int, chunk: bytes | memoryview) -> int:
-    """The CRC-32 of each 4 KiB's sum of 64-bit words, and then of the odd bytes at the end.
-
-    It runs at the speed of memory. SHA-256, or a CRC of every byte, would take much of a search's time.
-    """
-    import numpy as np
-
-    end = len(chunk) - len(chunk) % _SUMMED_BYTES
-    sums = np.frombuffer(chunk, "<u8", end // 8).reshape(-1, _SUMMED_BYTES // 8).sum(axis=1)
-    return zlib.crc32(chunk[end:], zlib.crc32(sums.astype("<u8").data, checksum))
-
-
-def _chunks(path: Path) -> Iterator[bytes]:
-    with path.open("rb") as file:
-        yield from iter(partial(file.read, _CHUNK_BYTES), b"")
-
-
-def ends_checksum(path: Path) -> int:
-    """Shows a changed header, and a copy that was given its full size first and then stopped."""
-    with path.open("rb") as file:
-        head = file.read(_END_BYTES)
-        file.seek(-len(head), os.SEEK_END)
-        return zlib.crc32(head + file.read())
 
 
 def _why_absent(path: Path, kind: Kind) -> str:

@@ -10,18 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from ttn_fast.config import completed
 from ttn_fast.errors import InputError
-from ttn_fast.storage.artefact import (
-    INCOMING,
-    MADE_BY,
-    MANIFEST,
-    Artefact,
-    Kind,
-    checksums,
-    digest,
-    ends_checksum,
-    read_sealed,
-    write_sealed,
-)
+from ttn_fast.storage.artefact import INCOMING, MADE_BY, MANIFEST, Artefact, Kind, digest, read_sealed, write_sealed
+from ttn_fast.storage.checksums import checksums, ends_checksum
 from ttn_fast.utils.files import MARKER, PathLike, naming_full_disk, sync, sync_folder
 from ttn_fast.utils.log import logger
 from ttn_fast.utils.parallel import map_ahead
@@ -46,10 +36,10 @@ class Plan:
     def of(cls, artefact: Artefact) -> "Plan":
         return cls(artefact.settings, {name: link["fingerprint"] for name, link in artefact.inputs.items()})
 
-    def differences(self, earlier: "Plan") -> list[str]:
+    def differences(self, stored: "Plan") -> list[str]:
         """Compare plans by this, and not by `==`: an earlier release's may lack a setting."""
-        changed = [name for name in self.inputs | earlier.inputs if self.inputs.get(name) != earlier.inputs.get(name)]
-        was = completed(earlier.settings)
+        changed = [name for name in self.inputs | stored.inputs if self.inputs.get(name) != stored.inputs.get(name)]
+        was = completed(stored.settings)
         return [f"its {name} changed" for name in changed] + [
             f"{name} was {was.get(name)} and is now {value}"
             for name, value in self.settings.items()
@@ -72,8 +62,8 @@ class Output:
         return self.path / _STAGING
 
     @contextmanager
-    def beside_others(self) -> Iterator[None]:
-        """Let the other processes of a shared output in meanwhile. They may clear `staging`."""
+    def unlocked(self) -> Iterator[None]:
+        """Release the lock for a while, so that a job's other ranks can take it. They may clear `staging`."""
         if self.shared_lock:
             self.shared_lock.release()
         try:
@@ -84,19 +74,24 @@ class Output:
 
     def up_to_date(self, plan: Plan) -> Artefact | None:
         """The result that is already there, if it is whole and of this plan. Any other needs `overwrite`."""
-        if self.previous is None:
+        if (previous := self.previous) is None:
             return None
-        problems = plan.differences(Plan.of(self.previous))
-        if damage := self.previous.damage("whole" if self.overwrite and not problems else "quick"):
+        problems = plan.differences(Plan.of(previous))
+        # Format 1 lacks the fast checksums. They are added after a whole check, which is worth it for any index.
+        adds_sums = not previous.sums_crc32 and (self.overwrite or self.kind == "index")
+        if damage := previous.damage("whole" if (self.overwrite or adds_sums) and not problems else "quick"):
             problems.append(damage)
         if problems:
             self.refuse_unless_overwriting(problems)
             return None
         logger.info(f"{self.path} is up to date.")
+        if adds_sums:
+            found = map_ahead(checksums, list(map(previous.file, previous.files)))
+            previous = replace(previous, sums_crc32=dict(zip(previous.files, (sums for _, sums in found), strict=True)))
         inputs = self._inputs(plan)
-        if all(inputs[name] == self.previous.inputs.get(name) for name in plan.links):
-            return self.previous
-        return _seal(replace(self.previous, inputs=inputs), self.path)  # an input has been renamed
+        if any(inputs[name] != previous.inputs.get(name) for name in plan.links):  # an input has been renamed
+            previous = replace(previous, inputs=inputs)
+        return previous if previous is self.previous else _seal(previous, self.path)
 
     def refuse_unless_overwriting(self, problems: Sequence[str]) -> None:
         if not self.overwrite:
@@ -123,9 +118,9 @@ class Output:
         return artefact
 
     def _fingerprint(self, plan: Plan, hashes: dict[str, str]) -> str:
-        """It covers the artefacts that this one is made from, so whatever depends on this one depends on those too.
+        """A hash of the settings, the files, and the fingerprints of the artefacts that this one is made from.
 
-        A result that is only mended keeps its fingerprint, which format 1 took without them.
+        A result that is only repaired keeps its fingerprint, as format 1 computed it without those artefacts.
         """
         if self.previous and self.previous.sha256 == hashes and not plan.differences(Plan.of(self.previous)):
             return self.previous.fingerprint
@@ -169,13 +164,13 @@ def open_output(
         finally:
             _move_in(path)
             shutil.rmtree(output.staging, ignore_errors=True)
-            if _names(path) - before == {MARKER}:  # nothing came of it
+            if _names(path) - before == {MARKER}:  # the run wrote nothing else
                 (path / MARKER).unlink()
 
 
 @contextmanager
 def _locked(path: Path, wait: bool) -> Iterator["BaseFileLock"]:
-    """Make the folder and keep other runs out of it. Folders that stay empty go again."""
+    """Make the folder and keep other runs out of it. New folders that stay empty are removed."""
     from filelock import FileLock, Timeout
 
     new_folders = [folder for folder in (path, *path.parents) if not folder.exists()]

@@ -1,6 +1,7 @@
 """Users' paths and folders, and atomic writes."""
 
 import errno
+import hashlib
 import json
 import os
 import re
@@ -121,12 +122,8 @@ def as_paths(paths: PathLike | Iterable[PathLike]) -> list[Path]:
     return [Path(path) for path in listed]
 
 
-def has_size(path: Path, size: int) -> bool:
-    return path.is_file() and path.stat().st_size == size
-
-
 def stamp(path: Path) -> tuple[int, int] | None:
-    """What tells cheaply that a file has changed."""
+    """Its size and modification time, which tell cheaply that it has changed."""
     try:
         status = path.stat()
     except (OSError, ValueError):
@@ -174,3 +171,15 @@ def walk_names(folder: Path, follow_links: bool = True) -> Iterator[tuple[str, l
         folders[:] = sorted(name for name in folders if not name.startswith("."))
         names += [name for name in folders if not follow_links and Path(parent, name).is_symlink()]
         yield parent, [name for name in sorted(names) if not name.startswith(".")]
+
+
+def fingerprint_files(folder: Path, files: Iterable[Path]) -> str:
+    """A hash of their names within `folder`, sizes and modification times."""
+    digest = hashlib.sha256()
+    for file in files:
+        digest.update(json.dumps([str(file.relative_to(folder)), *(stamp(file) or ())]).encode())
+    return digest.hexdigest()
+
+
+def fingerprint_folder(folder: Path) -> str:
+    return fingerprint_files(folder, (file for files in walk(folder) for file in files))

@@ -1,22 +1,28 @@
 """How many cores the work may use, and the ways that it is spread over them.
 
-These are Python threads: the work given to them (Pillow, NumPy, Numba) releases the GIL.
+Threads suffice for most work, since Pillow, NumPy and Numba release the GIL.
 """
 
 import itertools
 import os
+import signal
 import sys
+import threading
+import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import BrokenExecutor, Executor, ThreadPoolExecutor
 from contextlib import closing
-from typing import TypeVar, cast
+from functools import partial
+from typing import Any, Self, TypeVar, cast
 
 from ttn_fast.errors import InputError
 
 T = TypeVar("T")
 R = TypeVar("R")
 
+SECONDS_ON_THREADS = 2.0  # a few times what it takes to start worker processes
+_BUSY_ENOUGH = 0.9  # of the cores, as when large photographs are decoded
 _NICENESS = 10  # a tenth of a busy core
 
 _limit: int | None = None
@@ -66,22 +72,76 @@ def low_priority_thread() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(1, initializer=(lambda: os.nice(_NICENESS)) if is_per_thread else None)
 
 
+class Workers:
+    """A pool that gives results in order. It starts on threads, and moves to processes if the GIL keeps cores idle."""
+
+    def __init__(self, count: int, may_use_processes: bool = True) -> None:
+        self._count, self._started, self._cpu_before = count, time.monotonic(), time.process_time()
+        self._threads, self._may_use_processes = ThreadPoolExecutor(count), may_use_processes and count > 1
+        self._processes: Any = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._threads.shutdown(cancel_futures=True)
+        if self._processes:
+            self._processes.shutdown()
+
+    def run(self, tasks: Iterable[tuple[T, Callable[[], R]]], ahead: int = 0) -> Iterator[tuple[T, R]]:
+        """Each task's label with its result, working at most `ahead` in advance. Tasks may be pickled, labels never."""
+        submitted = ((label, self._pool().submit(task)) for label, task in tasks)
+        try:
+            pending = deque(itertools.islice(submitted, ahead or 3 * self._count))
+            while pending:
+                pending.extend(itertools.islice(submitted, 1))
+                label, future = pending.popleft()
+                yield label, future.result()
+        except BrokenExecutor as error:
+            raise ChildProcessError(
+                "A worker died, perhaps for lack of memory. Run the same command again, with fewer --threads."
+            ) from error
+
+    def _cores_are_idle(self) -> bool:
+        seconds, cpu_seconds = time.monotonic() - self._started, time.process_time() - self._cpu_before
+        return seconds >= SECONDS_ON_THREADS and cpu_seconds < _BUSY_ENOUGH * self._count * seconds
+
+    def _pool(self) -> Executor:
+        if self._may_use_processes and not self._processes and self._cores_are_idle():
+            # Unlike multiprocessing, loky neither forks this process's threads nor runs the user's script again.
+            from joblib.externals.loky import ProcessPoolExecutor
+
+            one_thread = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+            self._processes = ProcessPoolExecutor(
+                self._count, initializer=_end_with, initargs=[os.getpid()], env=one_thread
+            )
+        return self._processes or self._threads
+
+
+def _end_with(parent: int) -> None:
+    """Leave Ctrl-C to the parent, and end when it is killed."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.5)
+        os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    remaining = iter(items)
+    return iter(lambda: list(itertools.islice(remaining, size)), [])
+
+
 def map_ahead(
     work: Callable[[T], R], items: Iterable[T], ahead: int | None = None, threads: int | None = None
 ) -> Generator[R, None, None]:
     """`map` on every core, or on `threads`, in order, holding at most `ahead` results, so that memory stays flat."""
-    ahead = ahead or 8 * thread_count()
-    pending: deque[Future[R]] = deque()
-    pool = ThreadPoolExecutor(threads or thread_count())
-    try:
-        for item in items:
-            pending.append(pool.submit(work, item))
-            if len(pending) > ahead:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
-    finally:
-        pool.shutdown(cancel_futures=True)
+    with Workers(threads or thread_count(), may_use_processes=False) as workers:
+        for _, result in workers.run(((None, partial(work, item)) for item in items), ahead or 8 * thread_count()):
+            yield result
 
 
 def prefetch(items: Iterable[T], ahead: int) -> Generator[T, None, None]:

@@ -6,14 +6,14 @@ from pathlib import Path
 
 from ttn_fast.config.settings import DownloadSettings, IngestSettings
 from ttn_fast.errors import InputError
-from ttn_fast.sources.base import Article, ReadOptions, fingerprint_files
+from ttn_fast.sources.base import Article, ReadOptions
 from ttn_fast.sources.download.fetch import download
 from ttn_fast.sources.markup.wikitext import is_file_name
 from ttn_fast.sources.mediawiki import dumps_in, read_piece
 from ttn_fast.sources.mediawiki_xml import Site, read_articles, read_site
 from ttn_fast.sources.zim import as_archives
 from ttn_fast.storage.artefact import digest
-from ttn_fast.utils.files import existing
+from ttn_fast.utils.files import existing, fingerprint_files
 from ttn_fast.utils.log import Progress
 
 

@@ -1,7 +1,6 @@
 """Fill a folder with the files that its ledger wants, one process at a time."""
 
 import hashlib
-import itertools
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +16,7 @@ from ttn_fast.sources.download.ledger import LEDGER, Ledger
 from ttn_fast.sources.mediawiki import addresses, hashed
 from ttn_fast.utils.files import atomic
 from ttn_fast.utils.log import Progress, logger
+from ttn_fast.utils.parallel import batched
 
 FAILURES_IN_A_ROW = 10  # then it is the host that fails, not the files
 
@@ -73,8 +73,8 @@ def _work_through(
     outcome: str, ledger: Ledger, pool: ThreadPoolExecutor, fetch: Callable[[str], tuple[str, str]], progress: Progress
 ) -> str | None:
     """Fetch the files with this outcome so far. Returns why it gave up, if it did."""
-    names, failures = ledger.names(outcome), 0
-    while batch := list(itertools.islice(names, 250)):
+    failures = 0
+    for batch in batched(ledger.names(outcome), 250):
         for name, (result, detail) in zip(batch, pool.map(fetch, batch), strict=True):
             ledger.record(name, result, detail)
             progress.advance()
@@ -86,7 +86,7 @@ def _work_through(
 
 @contextmanager
 def _alone(folder: Path, host: str) -> Iterator[bool]:
-    """The policy's limits hold for all processes together: those that share the folder, and this user's others."""
+    """Let one process download at a time, for each folder and each user, as Wikimedia's limits are per client."""
     key = hashlib.sha256(f"{Path.home()} {host.rstrip('/')}".encode()).hexdigest()[:16]
     had_to_wait = False
     with ExitStack() as held:

@@ -4,12 +4,17 @@ import re
 from collections.abc import Iterable, Iterator
 
 ICON_SIDE = 50  # a picture shown no larger than this is an icon
-_POINTERS = (  # in English, German, French, Spanish, Portuguese, Italian, Dutch, Polish and Russian
+# The headings of sections that only point elsewhere.
+_POINTERS = (
     "references|footnotes|see also|external links?|further reading|notes and references|references and notes|"
-    "einzelnachweise|siehe auch|weblinks|références|notes et références|voir aussi|liens externes|"
-    "referencias|véase también|enlaces externos|referências|ver também|ligações externas|"
-    "voci correlate|altri progetti|collegamenti esterni|referenties|zie ook|externe links?|"
-    r"przypisy|zobacz też|linki zewnętrzne|примечания|см\. также|ссылки"
+    "einzelnachweise|siehe auch|weblinks|"  # German
+    "références|notes et références|voir aussi|liens externes|"  # French
+    "referencias|véase también|enlaces externos|"  # Spanish
+    "referências|ver também|ligações externas|"  # Portuguese
+    "voci correlate|altri progetti|collegamenti esterni|"  # Italian
+    "referenties|zie ook|externe links?|"  # Dutch
+    "przypisy|zobacz też|linki zewnętrzne|"  # Polish
+    r"примечания|см\. также|ссылки"  # Russian
 )
 _BACK_MATTER = re.compile(rf"({_POINTERS})(\s*(/|&|and)\s*({_POINTERS}))?", re.I)
 

@@ -7,9 +7,11 @@ they only wrap prose. No tree is built: each construct is reduced to its text as
 import html
 import re
 import unicodedata
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from urllib.parse import unquote
 
+from ttn_fast.sources.base import Article, Item, Picture
 from ttn_fast.sources.markup import ICON_SIDE, PastLimit, tidy, without_back_matter
 
 MAX_DEPTH = 100  # MediaWiki's own limit
@@ -52,6 +54,17 @@ def read_wikitext(wikitext: str, namespaces: Mapping[int, str]) -> tuple[str, li
     lines = without_back_matter(map(_plain_line, _TAG.sub(" ", _UNSEEN.sub("", flat)).split("\n")), "=")
     text = _unescape(_BARE_URL.sub("", "\n".join(lines)))
     return tidy(_EMPTIED.sub(lambda match: "" if match[1] else " (", text).split("\n")), list(page.pictures)
+
+
+def wiki_article(name: str, source: str, wikitext: Callable[[], str], pictures: list[Picture]) -> Item:
+    """For the paper's own sets, in which an article is a file of wikitext and its pictures are listed elsewhere."""
+    article = Article(name, source, "", pictures)
+    try:
+        return replace(article, text=read_wikitext(wikitext(), {})[0])
+    except FileNotFoundError as error:
+        return article.dropped("missing_text", str(error))
+    except (OSError, PastLimit) as error:
+        return article.dropped("malformed_text", str(error))
 
 
 def is_file_name(name: str) -> bool:
