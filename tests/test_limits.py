@@ -25,7 +25,7 @@ from ttn_fast.apps.serve.app import LIMITS
 from ttn_fast.config import recipes
 from ttn_fast.evaluate.detection import scenes
 from ttn_fast.index import video
-from ttn_fast.sources import base, columns, excel, json_lists, mediawiki_xml, pictures, pillow_limits
+from ttn_fast.sources import base, columns, excel, jsonl, mediawiki_xml, pictures
 from ttn_fast.sources.download import host
 from ttn_fast.sources.markup import html, markdown, wikitext
 
@@ -156,13 +156,13 @@ def test_markdown_is_whole_up_to_its_limits():
 
 STATED = {
     "a picture": f"{pictures.MAX_PIXELS:,}",
-    "a PNG's compressed metadata": f"{pillow_limits.MAX_PNG_TEXT:,}",
+    "a PNG's compressed metadata": f"{pictures.MAX_PNG_TEXT:,}",
     "an article": f"{base.MAX_TEXT:,}",
     "a line or a cell": f"{base.MAX_RECORD:,}",
     "lines above": columns.HEADER_WITHIN - 1,
     "an Excel workbook": f"{excel.MAX_UNPACKED:,} bytes of XML, and {excel.MAX_ROWS:,}",
     "a part of an Excel workbook": base.MAX_EXPANSION,
-    "a record of a JSON document": f"{json_lists.MAX_ELEMENT:,}",
+    "a record of a JSON document": f"{jsonl.MAX_ELEMENT:,}",
     "an HTML page": f"{base.MAX_RECORD:,} bytes and {html.MAX_TAGS:,}",
     "a Markdown page": f"{markdown.MAX_LENGTH:,}",
     "a file in a tar": f"{base.MAX_RECORD:,}",

@@ -28,12 +28,11 @@ from ttn_fast.evaluate.datasets.voc import Voc
 from ttn_fast.evaluate.datasets.wikipedia import LIST, Wikipedia
 from ttn_fast.evaluate.detection.scenes import read_objects
 from ttn_fast.sources.base import Article, Dropped, Missing, Picture, ReadOptions
-from ttn_fast.sources.json_lists import elements
-from ttn_fast.sources.markup.html import read_html
+from ttn_fast.sources.jsonl import elements
+from ttn_fast.sources.markup.html import as_article, read_html
 from ttn_fast.sources.markup.markdown import markdown_to_html
 from ttn_fast.sources.markup.wikitext import read_wikitext
 from ttn_fast.sources.mediawiki_xml import read_articles
-from ttn_fast.sources.site import as_article
 
 TEXTS = st.text("ab ,;|\"'\t\n\\<&>é語%#", min_size=1, max_size=12).map(str.strip).filter(bool)
 NAMES = st.text("ab ,;'&é語%#?+()[]", max_size=8).map(lambda middle: f"a{middle}.jpg")

@@ -76,7 +76,7 @@ def test_a_killed_run_goes_on_where_it_was(pattern, nth, left, script, embed, ph
 
 
 def test_a_killed_update_leaves_an_index_and_embeds_nothing_again(script, embed, photos, decoded, tmp_path):
-    embed(photos), picture(photos / "new.jpg")
+    embed(photos), picture(photos / "new.jpg", seed=30)  # no copy of another, which a search would leave out
     with forked(*script("index/*.npy")) as process:
         ended(process, -signal.SIGKILL)
     assert len(ttn_fast.search(tmp_path / "index", text="boat", k=99)["results"]) == 21

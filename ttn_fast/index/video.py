@@ -14,8 +14,7 @@ from typing import Any
 from PIL import Image
 
 from ttn_fast.errors import InputError
-from ttn_fast.sources.pictures import MAX_PIXELS, SIDE, Unusable
-from ttn_fast.sources.pillow_limits import own_limits
+from ttn_fast.sources.pictures import MAX_PIXELS, SIDE, Unusable, own_limits
 
 _SUFFIXES = {".3gp", ".avi", ".flv", ".m2ts", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".ogv"}
 _SUFFIXES |= {".ts", ".webm", ".wmv"}
@@ -84,7 +83,7 @@ def frame_at(video: Path, time: float) -> Image.Image:
         raise Unusable("unreadable_video", f"no frame after {_SECONDS_FOR_A_FRAME} s of decoding") from None
     if not done.stdout:
         raise Unusable("unreadable_video", _first_complaint(done.stderr) or f"it has no frame at {time:g} s")
-    with own_limits(MAX_PIXELS):
+    with own_limits():
         return Image.open(io.BytesIO(done.stdout), formats=["BMP"]).copy()
 
 

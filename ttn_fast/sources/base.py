@@ -162,18 +162,6 @@ def expands_too_far(packed: int, unpacked: int, times: int = MAX_EXPANSION) -> b
     return unpacked > MAX_RECORD + times * packed
 
 
-def shards(path: Path, suffixes: tuple[str, ...]) -> list[Path]:
-    """A file itself, or a folder's files of these suffixes. Empty if the folder also holds loose pictures."""
-    if not path.is_dir():
-        return [path]
-    found = []
-    for files in walk(path):
-        if any(file.suffix.lower() in SUFFIXES for file in files):
-            return []
-        found += [file for file in files if file.name.lower().endswith(suffixes) and file.is_file()]
-    return found
-
-
 def lines(path: Path, options: ReadOptions) -> Iterator[str]:
     with options.open_text(path) as file:
         while line := file.readline(MAX_RECORD):

@@ -12,7 +12,7 @@ from ttn_fast.sources.base import Article, Dropped, Item, Picture, ReadOptions, 
 from ttn_fast.sources.columns import malformed
 from ttn_fast.sources.file_names import inside
 from ttn_fast.sources.groups import open_groups
-from ttn_fast.sources.json_lists import elements
+from ttn_fast.sources.jsonl import elements
 from ttn_fast.storage.artefact import digest
 from ttn_fast.utils.files import fingerprint_files, fingerprint_folder, stamp
 

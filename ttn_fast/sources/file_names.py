@@ -1,4 +1,4 @@
-"""From a name in a table, a page or a list to its file, whichever system the name was written on."""
+"""Finding a source's files. A name in a table, a page or a list may have been written on any operating system."""
 
 import functools
 import os
@@ -8,6 +8,8 @@ from os.path import exists, realpath  # these never raise OSError
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
 from ttn_fast.sources.base import Missing
+from ttn_fast.sources.pictures import SUFFIXES
+from ttn_fast.utils.files import walk
 
 
 def as_on_disk(folder: Path, name: str) -> Path:
@@ -38,6 +40,18 @@ def listed(folder: Path, name: str) -> Path:
             if _folded(part) == own and exists(path := as_on_disk(folder, "/".join(parts[place:]))):  # noqa: PTH110
                 return path
     return as_on_disk(folder, name)
+
+
+def shards(path: Path, suffixes: tuple[str, ...]) -> list[Path]:
+    """A file itself, or a folder's files of these suffixes. Empty if the folder also holds loose pictures."""
+    if not path.is_dir():
+        return [path]
+    found = []
+    for files in walk(path):
+        if any(file.suffix.lower() in SUFFIXES for file in files):
+            return []
+        found += [file for file in files if file.name.lower().endswith(suffixes) and file.is_file()]
+    return found
 
 
 def is_on_a_drive(name: str) -> bool:

@@ -40,10 +40,10 @@ class Groups:
         found = self._execute("SELECT value FROM items WHERE key = ? ORDER BY rowid", [key])
         return [json.loads(value) for (value,) in found]
 
-    def __iter__(self) -> Iterator[tuple[str, list[Any]]]:
-        """Each key with its values, in the order that they were added."""
+    def __iter__(self) -> Iterator[tuple[str, Iterator[Any]]]:
+        """Each key with its values, in the order of adding. As with `groupby`, read them before the next key."""
         for key, rows in itertools.groupby(self._execute(_VALUES.format("key", "first")), lambda row: row[0]):
-            yield json.loads(key), [json.loads(value) for _, value in rows]
+            yield json.loads(key), (json.loads(value) for _, value in rows)
 
     def link(self, key: str, *links: str) -> None:
         """Join `key` with every key that was given one of these `links`."""

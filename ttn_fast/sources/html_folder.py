@@ -11,10 +11,9 @@ from pathlib import Path
 from ttn_fast.sources.base import MAX_RECORD, Dropped, Item, Missing, Picture, ReadOptions, Source, in_pieces
 from ttn_fast.sources.file_names import inside
 from ttn_fast.sources.markup import PastLimit
-from ttn_fast.sources.markup.html import read_html
+from ttn_fast.sources.markup.html import as_article, read_html
 from ttn_fast.sources.markup.markdown import markdown_to_html
 from ttn_fast.sources.pictures import SUFFIXES
-from ttn_fast.sources.site import as_article
 from ttn_fast.utils.files import fingerprint_files, walk
 
 _HTML, _MARKDOWN = {".html", ".htm", ".xhtml", ".shtml"}, {".md", ".markdown"}

@@ -55,9 +55,9 @@ def _articles(root: Path, options: ReadOptions, scratch: Path) -> Iterator[_Illu
                 else:
                     detail = f"no article in {options.language!r} has it"
                     yield Dropped("image", f"images/{image}", source, "other_language", detail)
-        for _, own in images:
-            yield from (Dropped("image", f"images/{image}", source, "no_text", "it has no metadata") for image in own)
-        yield from articles
+        for _, left in images:
+            yield from (Dropped("image", f"images/{image}", source, "no_text", "it has no metadata") for image in left)
+        yield from ((name, list(shown)) for name, shown in articles)
 
 
 def _files(folder: Path, suffixes: set[str]) -> Iterator[tuple[str, str]]:

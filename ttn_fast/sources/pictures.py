@@ -3,19 +3,22 @@
 import functools
 import io
 import stat
-from collections.abc import Iterator
+import zlib
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
-from typing import NamedTuple
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, ImageOps, PngImagePlugin, UnidentifiedImageError
 
 from ttn_fast.config.settings import IngestSettings
-from ttn_fast.sources.pillow_limits import own_limits
 
 SIDE = 256
 MAX_PIXELS = 210_000_000  # phones take photographs of 200 million
+MAX_PNG_TEXT = 2**26  # ordinary PNGs carry more compressed metadata than Pillow's 1 MB
 SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".gif", ".webp", ".bmp", ".tif", ".tiff", ".avif"}
 # Taken for pictures, so that they are reported as unreadable and not passed over in silence.
 UNREAD_SUFFIXES = (".heic", ".heif", ".svg", ".jxl")
@@ -23,6 +26,7 @@ SUFFIXES |= set(UNREAD_SUFFIXES)
 
 _FORMATS = ["JPEG", "PNG", "GIF", "WEBP", "BMP", "TIFF", "AVIF"]  # not EPS and its like, which run programs
 _ICON_PIXELS = 32
+_is_our_read = ContextVar("is_our_read", default=False)
 
 Image.init()  # plug-ins register themselves, which must not race between threads
 
@@ -104,7 +108,7 @@ def open_picture(
 @contextmanager
 def _opened(source: Path | bytes) -> Iterator[Image.Image]:
     file = io.BytesIO(source) if isinstance(source, bytes) else source
-    with own_limits(MAX_PIXELS), Image.open(file, formats=_FORMATS) as image:
+    with own_limits(), Image.open(file, formats=_FORMATS) as image:
         yield image
 
 
@@ -161,3 +165,39 @@ def _colour_transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform |
         )
     except ImageCms.PyCMSError:  # a browser ignores a broken profile too
         return None
+
+
+@contextmanager
+def own_limits() -> Iterator[None]:
+    """Enforce `MAX_PIXELS` and `MAX_PNG_TEXT` in place of Pillow's limits, in the calling thread alone.
+
+    Pillow keeps its limits in globals, so raising them even for a moment would raise them for the host program's
+    threads. Instead, the two functions that enforce them are wrapped, and stay Pillow's own outside this context.
+    """
+    before = _is_our_read.set(True)
+    try:
+        yield
+    finally:
+        _is_our_read.reset(before)
+
+
+def _check_pixels(size: tuple[int, int], **_: object) -> None:
+    if size[0] * size[1] > MAX_PIXELS:
+        raise Image.DecompressionBombError(f"{size[0]}×{size[1]} is over {MAX_PIXELS:,} pixels")
+
+
+def _unpack_png_text(packed: bytes) -> bytes:
+    text = (stream := zlib.decompressobj()).decompress(packed, MAX_PNG_TEXT)
+    if stream.unconsumed_tail:
+        raise ValueError(f"its metadata is over {MAX_PNG_TEXT:,} bytes")
+    return text
+
+
+def _replace_in_our_reads(module: ModuleType, name: str, ours: Callable[..., Any]) -> None:
+    """These are private to Pillow. If a release renames one, its own limit holds, and larger pictures are refused."""
+    if pillows := getattr(module, name, None):
+        setattr(module, name, lambda *args, **kwargs: (ours if _is_our_read.get() else pillows)(*args, **kwargs))
+
+
+_replace_in_our_reads(Image, "_decompression_bomb_check", _check_pixels)
+_replace_in_our_reads(PngImagePlugin, "_safe_zlib_decompress", _unpack_png_text)

@@ -15,7 +15,7 @@ from ttn_fast.sources.base import Article, Dropped, Item, Picture, ReadOptions, 
 from ttn_fast.sources.columns import malformed
 from ttn_fast.sources.file_names import inside
 from ttn_fast.sources.groups import Groups, open_groups
-from ttn_fast.sources.json_lists import elements
+from ttn_fast.sources.jsonl import elements
 from ttn_fast.sources.markup.wikitext import wiki_article
 from ttn_fast.sources.mediawiki_xml import is_dump, read_pages
 from ttn_fast.utils.files import fingerprint_folder, stamp, walk

@@ -21,8 +21,8 @@ from ttn_fast.sources.base import (
     Stored,
     expands_too_far,
     in_pieces,
-    shards,
 )
+from ttn_fast.sources.file_names import shards
 from ttn_fast.sources.groups import open_groups
 from ttn_fast.sources.pairs import File, sample
 from ttn_fast.utils.files import fingerprint_files

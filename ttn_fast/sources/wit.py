@@ -11,8 +11,9 @@ from typing import Any
 from urllib.parse import unquote
 
 from ttn_fast.errors import InputError
-from ttn_fast.sources.base import Article, Dropped, Item, Missing, Picture, ReadOptions, Source, shards
+from ttn_fast.sources.base import Article, Dropped, Item, Missing, Picture, ReadOptions, Source
 from ttn_fast.sources.columns import DOWNLOAD_FIRST
+from ttn_fast.sources.file_names import shards
 from ttn_fast.sources.parquet import check_expansion, opened
 from ttn_fast.sources.pictures import Original
 from ttn_fast.utils.files import fingerprint_files

@@ -1,22 +1,18 @@
 """`.npy` files that are written a batch at a time, so that memory stays flat."""
 
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
-from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 
-class ArrayWriter:
+class ArrayWriter(AbstractContextManager["ArrayWriter"]):
     """Appends rows to one file. NumPy pads a header so that its row count can grow, so it is rewritten on closing."""
 
     def __init__(self, path: Path, dtype: DTypeLike) -> None:
         self._file, self._dtype = path.open("wb"), np.dtype(dtype)
         self._shape: tuple[int, ...] = (0,)
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         with self._file:

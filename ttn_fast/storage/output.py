@@ -86,8 +86,8 @@ class Output:
             return None
         logger.info(f"{self.path} is up to date.")
         if adds_sums:
-            found = map_ahead(checksums, list(map(previous.file, previous.files)))
-            previous = replace(previous, sums_crc32=dict(zip(previous.files, (sums for _, sums in found), strict=True)))
+            sums = map_ahead(lambda file: (file.name, checksums(file)[1]), map(previous.file, previous.files))
+            previous = replace(previous, sums_crc32=dict(sums))
         inputs = self._inputs(plan)
         if any(inputs[name] != previous.inputs.get(name) for name in plan.links):  # an input has been renamed
             previous = replace(previous, inputs=inputs)

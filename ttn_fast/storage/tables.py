@@ -3,9 +3,9 @@
 import bisect
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -17,7 +17,7 @@ _GROUP_ROWS, _GROUP_CHARACTERS = 8192, 2**24
 _ROWS_AT_ONCE = 64  # as Python strings, a whole group takes several times its size
 
 
-class TableWriter:
+class TableWriter(AbstractContextManager["TableWriter"]):
     """A column holds text, unless `numbers` names its type. What a row lacks is empty text or a null number."""
 
     def __init__(
@@ -29,9 +29,6 @@ class TableWriter:
         self._writer = pq.ParquetWriter(path, self._schema, compression="zstd", write_page_checksum=True)
         self._rows: list[dict[str, Any]] = []
         self._characters = 0
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         with self._writer:

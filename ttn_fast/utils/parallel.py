@@ -12,9 +12,9 @@ import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import BrokenExecutor, Executor, ThreadPoolExecutor
-from contextlib import closing
+from contextlib import AbstractContextManager, closing
 from functools import partial
-from typing import Any, Self, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from ttn_fast.errors import InputError
 
@@ -72,16 +72,13 @@ def low_priority_thread() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(1, initializer=(lambda: os.nice(_NICENESS)) if is_per_thread else None)
 
 
-class Workers:
+class Workers(AbstractContextManager["Workers"]):
     """A pool that gives results in order. It starts on threads, and moves to processes if the GIL keeps cores idle."""
 
     def __init__(self, count: int, may_use_processes: bool = True) -> None:
         self._count, self._started, self._cpu_before = count, time.monotonic(), time.process_time()
         self._threads, self._may_use_processes = ThreadPoolExecutor(count), may_use_processes and count > 1
         self._processes: Any = None
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self._threads.shutdown(cancel_futures=True)

@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
+import base64
+import hashlib
 import itertools
+import posixpath
 import re
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import PurePosixPath
 from typing import TYPE_CHECKING
+from urllib.parse import unquote
 
+from ttn_fast.sources.base import Article, Missing, Picture, Stored
 from ttn_fast.sources.markup import ICON_SIDE, PastLimit, tidy, without_back_matter
+from ttn_fast.sources.pictures import SUFFIXES, Original, is_icon, original_format
 
 if TYPE_CHECKING:
     from selectolax.lexbor import LexborHTMLParser, LexborNode
@@ -38,6 +46,7 @@ _BREAK, _HEADING = "\u2029", "\ufdd0"  # in the source, a line break is only a s
 _NEVER_NESTED = "p|li|d[dt]|t[dhr]|option|w?br|hr|img|input|meta|link|source|area|col|path|circle|rect|line|polygon|use"
 _NESTING_TAG = re.compile(rf"<(/?)(?!(?:{_NEVER_NESTED})\b)([a-z]\w*)")
 _SRCSET_ENTRY = re.compile(r"([^\s,]\S*+)(?:(?<!,)\s+(\d{1,6}(?:\.\d+)?)[wx])?")
+Find = Callable[[str], Picture]  # from a path within the site, which may start with `..`
 
 
 @dataclass(frozen=True)
@@ -152,3 +161,61 @@ def _text(article: LexborNode) -> str:
     for heading in article.css(_HEADINGS):
         heading.insert_before(_HEADING * int(str(heading.tag)[1]))
     return tidy(without_back_matter(article.text().split(_BREAK), _HEADING))
+
+
+def as_article(page: Page, path: str, source: str, find: Find) -> Article:
+    """The article of the page at `path` within its site, with the best copy of each picture that `find` has."""
+    is_local_base = page.base and not _is_url(page.base)
+    base = posixpath.join(posixpath.dirname(path), unquote(page.base)) if is_local_base else path
+    pictures: dict[str, Picture] = {}
+    for figure in page.figures:
+        picture = _best_copy(figure, posixpath.dirname(base), path, find)
+        if isinstance(picture.content, Missing | Stored) or not is_icon(picture.content):
+            pictures.setdefault(picture.name, picture)
+    return Article(page.title or path, source, page.text, list(pictures.values()), page.url)
+
+
+def _best_copy(figure: Figure, folder: str, page_path: str, find: Find) -> Picture:
+    linked = PurePosixPath(unquote(figure.link.partition("?")[0]))
+    links_to_a_copy = linked.suffix.lower() in SUFFIXES and ":" not in linked.name  # `File:A.jpg` is a page
+    for address in [figure.link] * links_to_a_copy + figure.addresses:
+        picture = _locate(address, folder, page_path, find)
+        if not isinstance(picture.content, Missing):
+            break
+    if figure.original_size:
+        return replace(picture, original=Original(original_format(picture.name), figure.original_size))
+    return picture
+
+
+def _locate(address: str, folder: str, page_path: str, find: Find) -> Picture:
+    if address[:5].lower() == "data:":
+        with suppress(ValueError):
+            content = base64.b64decode(unquote(address.partition(";base64,")[2]) + "==")
+            return Picture(f"{page_path}#{hashlib.sha256(content).hexdigest()[:8]}", content)
+        return Picture(page_path, Missing("unreadable_image", "a data: address that is not base64"))
+    if re.match(r"(?i)file:|[a-z]:[/\\]", address):
+        return Picture(address, Missing("outside_source", "a page's pictures must lie in the source"))
+    if _is_url(address):
+        return Picture(address, Missing("image_is_a_url", "the page was saved without it"))
+    tried = []
+    for path in dict.fromkeys(_paths(address.replace("\\", "/"), folder)):
+        tried.append(picture := find(path))
+        if not isinstance(picture.content, Missing):
+            return picture
+    return tried[0]
+
+
+def _paths(address: str, folder: str) -> Iterator[str]:
+    """What a server would send for `address`, and then where the tools that save a site put it."""
+    for name in unquote(re.split("[?#]", address)[0]), unquote(address), address:
+        path = posixpath.join(folder, name)
+        if not path.startswith("/"):
+            yield posixpath.normpath(path)
+            continue
+        # The site's root may be any folder above the page. Site generators serve `static` there.
+        for root in reversed(PurePosixPath(folder.lstrip("/"), "page").parents):
+            yield from (posixpath.normpath(root / served / path.lstrip("/")) for served in ("", "static"))
+
+
+def _is_url(address: str) -> bool:
+    return bool(re.match(r"(?i)([a-z][a-z0-9+.-]*:)?//", address))
