@@ -75,7 +75,7 @@ class Chunk(NamedTuple):
             append_checksum(temporary)
 
     def outcomes(self) -> list[tuple[str, str, int, int, str, str]]:
-        """For each picture: its key; its JPEG's `jpeg_key`, start and length; or else why it was dropped, in two."""
+        """For each picture: its key, its JPEG's `jpeg_key`, start and length, and a drop's reason and detail."""
         return next(self._lines())
 
     def entries(self) -> Iterator[Entry | Dropped]:

@@ -76,6 +76,6 @@ class DropLog:
             f"\n  {count:,} × {reason}, such as {self._first[reason].name}: {self._first[reason].detail}. "
             + _WAYS_OUT.get(reason, "")
             for reason, count in self.counts.most_common()
-            if reason != "no_usable_image"  # it follows from the others
+            if reason != "no_usable_image"  # it only follows from the images' own reasons
         ]
         return "Dropped:" + "".join(line.rstrip() for line in lines) if lines else "It is empty."

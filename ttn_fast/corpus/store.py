@@ -58,7 +58,7 @@ def jpeg_hash(jpeg: bytes) -> int:
 
 def is_artefact(path: Path) -> bool:
     """Whether ttn-fast wrote this folder. A manifest.json alone may be the user's own."""
-    files = (MANIFEST, _OFFSETS, shard_name(0))  # a copy may have lost the hidden marker, and one of these
+    files = (MANIFEST, _OFFSETS, shard_name(0))  # any two suffice, as a copy may lack the hidden marker
     return (path / MARKER).exists() or sum((path / name).exists() for name in files) >= 2
 
 
@@ -176,7 +176,7 @@ class Corpus:
 
     def _refuse(self, image: int) -> NoReturn:
         shard = self.offsets["shard"][image]
-        for table in self.artefact.files.keys() & {_OFFSETS, _HASHES}:  # the fault may be theirs
+        for table in self.artefact.files.keys() & {_OFFSETS, _HASHES}:  # the damage may be in these, not the shard
             self.artefact.checked_file(table)
         raise InputError(
             f"The corpus is damaged at image {image:,}: {self.artefact.file(shard_name(shard))} is damaged or edited. "

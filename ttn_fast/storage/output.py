@@ -30,14 +30,14 @@ class Plan:
 
     settings: dict[str, Any]
     inputs: dict[str, str]  # name → fingerprint
-    links: dict[str, Path] = field(default_factory=dict, compare=False)  # where those that are artefacts lie
+    links: dict[str, Path] = field(default_factory=dict, compare=False)  # the paths of the inputs that are artefacts
 
     @classmethod
     def of(cls, artefact: Artefact) -> "Plan":
         return cls(artefact.settings, {name: link["fingerprint"] for name, link in artefact.inputs.items()})
 
     def differences(self, stored: "Plan") -> list[str]:
-        """Compare plans by this, and not by `==`: an earlier release's may lack a setting."""
+        """What changed, in words. Use this and not `==`, as an earlier release's plan may lack a setting."""
         changed = [name for name in self.inputs | stored.inputs if self.inputs.get(name) != stored.inputs.get(name)]
         was = completed(stored.settings)
         return [f"its {name} changed" for name in changed] + [
@@ -98,7 +98,7 @@ class Output:
             raise InputError(f"{self.path} holds another result: {'; '.join(problems)}. {_WAY_OUT}")
 
     def publish(self, plan: Plan, summary: dict[str, Any], files: Sequence[Path] = ()) -> Artefact:
-        """Replace the result by the staged files, or by `files`, which are all that one folder within `path` holds.
+        """Replace the result by the staged files, or by `files`: the whole content of one folder within `path`.
 
         One rename of that folder is the switch: readers follow it at once, and nothing old changes before it.
         """

@@ -48,7 +48,7 @@ class TableWriter(AbstractContextManager["TableWriter"]):
 
 
 class TableReader:
-    """An open table, for reading rows by their numbers. Threads must take turns."""
+    """An open table, for reading rows by their numbers. It is not thread-safe."""
 
     def __init__(self, path: Path) -> None:
         self._path = path

@@ -27,7 +27,7 @@ def sync(path: Path) -> None:
 
 
 def sync_folder(path: Path) -> None:
-    """So that a power cut does not undo a rename in it and keep a later one."""
+    """Flush the folder's entries, so that a power cut cannot undo one rename and keep a later one."""
     with suppress(OSError):  # Windows and some network file systems cannot
         descriptor = os.open(path, os.O_RDONLY)
         try:
@@ -56,7 +56,7 @@ def write_json(path: Path, value: Any) -> None:
 
 @contextmanager
 def scratch_database(path: Path, schema: str) -> Iterator[sqlite3.Connection]:
-    """For what would otherwise grow in memory with the corpus. It is made anew by each run, so it needs no journal."""
+    """SQLite, for data that would otherwise grow in memory. Each run makes it anew, so it needs no journal."""
     with naming_full_disk(path), closing(sqlite3.connect(path)) as database:
         try:
             pragmas = "PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; PRAGMA cache_size = -32000;"
@@ -85,7 +85,7 @@ def naming_full_disk(path: Path) -> Iterator[None]:
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:
-    """Closing a half-written file often fails too, and hides the first failure."""
+    """The error and those before it: closing a half-written file often fails too, and hides the first failure."""
     while error:
         yield error
         error = error.__context__
@@ -139,7 +139,7 @@ def storable(text: str) -> str:
 MARKER = ".ttn-output"  # in every folder that ttn-fast writes, from the first moment
 REPORT = "report.html"
 _OUTPUT_SUFFIXES = {".bin", ".damaged", ".json", ".jsonl", ".npy", ".parquet", ".safetensors", ".ttn"}
-_OUTPUT_NAMES = {"forms.tsv", "words.txt", "profile.png", "profile.txt", REPORT}  # a user's files have these suffixes
+_OUTPUT_NAMES = {"forms.tsv", "words.txt", "profile.png", "profile.txt", REPORT}  # users' files share these suffixes
 
 
 def walk(folder: Path, follow_links: bool = True) -> Iterator[list[Path]]:
