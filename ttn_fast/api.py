@@ -11,10 +11,10 @@ from ttn_fast.config import checked_seed, recipes
 from ttn_fast.corpus import ingest as ingesting
 from ttn_fast.errors import InputError
 from ttn_fast.index.build import is_plain_index_of, update_index
-from ttn_fast.index.chunks import Options
+from ttn_fast.index.build import Options
 from ttn_fast.sources.base import ReadOptions
 from ttn_fast.storage.artefact import MANIFEST, Artefact
-from ttn_fast.storage.job import EVERYTHING, Share, own_share
+from ttn_fast.storage.job import UNSHARDED, Shard
 from ttn_fast.text.targets import Targets
 from ttn_fast.text.words import stop_words
 from ttn_fast.utils.files import PathLike, as_paths
@@ -66,8 +66,8 @@ def run(
     _check_later_stages(chosen, model, device, seed)
 
     options = ReadOptions(format, text_column, image_column, encoding, images=Path(images) if images else None)
-    # Never a share: the next stages need the whole corpus, and an array of runs is a sweep with a folder for each.
-    results = {"ingest": ingest_share(as_paths(sources), corpus, chosen, options, download, overwrite, EVERYTHING)}
+    # Never a shard: the next stages need the whole corpus, and an array of runs is a sweep with a folder for each.
+    results = {"ingest": ingest_shard(as_paths(sources), corpus, chosen, options, download, overwrite, UNSHARDED)}
     logger.info(ingesting.describe(results["ingest"], corpus))
     shared: dict[str, Any] = {"recipe": recipe, "settings": settings, "seed": seed, "overwrite": overwrite}
     results["topics"] = fit_topics(corpus, targets, **shared)
@@ -113,7 +113,7 @@ def ingest(
     """
     chosen = recipes.resolve(recipe, settings)
     options = ReadOptions(format, text_column, image_column, encoding, text_only, Path(images) if images else None)
-    return ingest_share(as_paths(sources), Path(out), chosen, options, download, overwrite, own_share())
+    return ingest_shard(as_paths(sources), Path(out), chosen, options, download, overwrite, Shard.from_environment())
 
 
 def fit_topics(
@@ -206,20 +206,20 @@ def batches(
     )
 
 
-def ingest_share(
+def ingest_shard(
     paths: Sequence[Path],
     out: Path,
     recipe: recipes.Recipe,
     options: ReadOptions,
     contact: str | None,
     overwrite: bool,
-    share: Share,
+    shard: Shard,
 ) -> dict[str, Any]:
     if contact is not None:
         from ttn_fast.sources.download import download_images
 
         download_images(paths, out, options, contact, recipe.ingest, recipe.download)
-    return ingesting.ingest(paths, out, recipe.ingest, options, overwrite, share)
+    return ingesting.ingest(paths, out, recipe.ingest, options, overwrite, shard)
 
 
 def choose_run(
