@@ -16,15 +16,15 @@ if TYPE_CHECKING:
     from ttn_fast.apps.serve import serve_index as serve_index
     from ttn_fast.errors import InputError as InputError
     from ttn_fast.errors import TrainingError as TrainingError
+    from ttn_fast.evaluate.classification import evaluate_folder as evaluate_folder
+    from ttn_fast.evaluate.classification import evaluate_stl10 as evaluate_stl10
+    from ttn_fast.evaluate.classification import evaluate_sun397 as evaluate_sun397
+    from ttn_fast.evaluate.classification import evaluate_voc_svm as evaluate_voc_svm
     from ttn_fast.evaluate.detection.task import evaluate_voc_detect as evaluate_voc_detect
     from ttn_fast.evaluate.finetune import evaluate_stl10_finetune as evaluate_stl10_finetune
     from ttn_fast.evaluate.finetune import evaluate_voc_finetune as evaluate_voc_finetune
-    from ttn_fast.evaluate.folder import evaluate_folder as evaluate_folder
     from ttn_fast.evaluate.retrieval import evaluate_pairs as evaluate_pairs
     from ttn_fast.evaluate.retrieval import evaluate_wikipedia as evaluate_wikipedia
-    from ttn_fast.evaluate.stl10 import evaluate_stl10 as evaluate_stl10
-    from ttn_fast.evaluate.sun397 import evaluate_sun397 as evaluate_sun397
-    from ttn_fast.evaluate.voc_svm import evaluate_voc_svm as evaluate_voc_svm
     from ttn_fast.index.build import build_index as build_index
     from ttn_fast.index.model import annotate as annotate
     from ttn_fast.index.model import load as load
@@ -47,14 +47,14 @@ _MODULES = {
     "build_index": "index.build",
     "demo": "apps.demo",
     "doctor": "apps.doctor",
-    "evaluate_folder": "evaluate.folder",
+    "evaluate_folder": "evaluate.classification",
     "evaluate_pairs": "evaluate.retrieval",
-    "evaluate_stl10": "evaluate.stl10",
+    "evaluate_stl10": "evaluate.classification",
     "evaluate_stl10_finetune": "evaluate.finetune",
-    "evaluate_sun397": "evaluate.sun397",
+    "evaluate_sun397": "evaluate.classification",
     "evaluate_voc_detect": "evaluate.detection.task",
     "evaluate_voc_finetune": "evaluate.finetune",
-    "evaluate_voc_svm": "evaluate.voc_svm",
+    "evaluate_voc_svm": "evaluate.classification",
     "evaluate_wikipedia": "evaluate.retrieval",
     "export_model": "models.export",
     "fit_topics": "api",

@@ -48,7 +48,7 @@ def all_tables(
         Voc(sets["voc"]).split("trainval")
     if "voc" in sets and "table7" not in skip:
         Voc(sets["voc"]).annotations()
-        from ttn_fast.evaluate.detection.proposals import find_mat_files  # refused without the `detect` extra
+        from ttn_fast.evaluate.detection.scenes import find_mat_files  # refused without the `detect` extra
 
         if proposals:
             find_mat_files(proposals)

@@ -11,7 +11,8 @@ from filelock import FileLock
 from safetensors.torch import load_file
 
 import ttn_fast
-from ttn_fast.evaluate import finetune
+from ttn_fast.config import completed
+from ttn_fast.evaluate import finetune, tuner
 from ttn_fast.kernels.crop_flip_normalise import unpack
 from ttn_fast.train.learner import Learner
 
@@ -119,6 +120,15 @@ def test_other_labels_seeds_or_settings_never_meet_an_earlier_run(tune, voc):
     listing = voc / "ImageSets/Main/red_trainval.txt"
     listing.write_text(listing.read_text().replace("-1", " 0", 1))
     assert len(folders | {folder()}) == 4
+
+
+def test_a_new_setting_renames_a_runs_folder_only_once_it_is_changed(monkeypatch):
+    protocol = finetune.PROTOCOL.by_name()
+    of_format_1 = "steps batch_size optimizer learning_rate backbone_rate schedule drop_every warmup momentum"
+    stored = {f"train.{key}": protocol[f"train.{key}"] for key in f"{of_format_1} weight_decay mixup precision".split()}
+    monkeypatch.setattr(tuner, "completed", lambda values: completed(values) | {"train.clip": 0})
+    assert tuner.digested_settings(protocol | {"train.clip": 0, "train.log_every": 7}) == stored
+    assert tuner.digested_settings(protocol | {"train.clip": 1}) == stored | {"train.clip": 1}
 
 
 def test_a_pretrained_backbone_is_tuned_too_and_cannot_detect(tune, voc, pretrained):

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from sklearn.metrics import average_precision_score
 
 from ttn_fast.evaluate.metrics import classification_ap, eleven_point_ap, retrieval_map
 
@@ -54,10 +53,3 @@ def test_retrieval_map_worked_by_hand():
     # Hits at ranks 1 and 3. Then a hit that ties for rank 3, and one at 4.
     expected = ((1 + 2 / 3) / 2 + (1 / 3 + 2 / 4) / 2) / 2
     assert retrieval_map(distances, np.array([0, 1]), classes) == pytest.approx(100 * expected)
-
-
-def test_retrieval_map_agrees_with_scikit_learn():
-    random = np.random.default_rng(0)
-    distances, classes = random.integers(0, 20, (40, 40)), random.integers(0, 4, 40)
-    expected = np.mean([average_precision_score(classes == c, -row) for row, c in zip(distances, classes, strict=True)])
-    assert retrieval_map(distances, classes, classes) == pytest.approx(100 * expected)

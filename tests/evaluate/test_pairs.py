@@ -1,13 +1,15 @@
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.spatial.distance import cdist
 from scipy.special import rel_entr
 from tiny import read_jsonl, write_jsonl
 
 import ttn_fast
 from ttn_fast.apps.demo import draw_corpus
 from ttn_fast.evaluate import metrics
-from ttn_fast.evaluate.metrics import pair_ranks, scores
+from ttn_fast.evaluate.metrics import pair_ranks, recalls
 
 
 @given(st.lists(st.integers(1, 3), min_size=1, max_size=12), st.integers(0, 99))
@@ -22,14 +24,24 @@ def test_ranks_against_a_plain_sort(images_per_article, seed):
     ]
 
 
+@pytest.mark.parametrize("metric", ["kl", "cosine"])
+def test_distances_are_scipys_and_equal_rows_tie_exactly(metric):
+    texts, images = np.random.default_rng(0).dirichlet(np.ones(40), (2, 7))[:, np.arange(37) % 7]
+    found = metrics.all_distances(texts, images, metric)
+    expected = rel_entr(texts[:, None], images[None]).sum(2) if metric == "kl" else cdist(texts, images, "cosine")
+    np.testing.assert_allclose(found, expected)
+    assert len(np.unique(found)) == 7 * 7
+
+
 def test_a_tie_counts_against_so_a_constant_model_scores_nothing(monkeypatch):
     monkeypatch.setattr(metrics, "_DISTANCES_AT_ONCE", 100)
+    monkeypatch.setattr(metrics, "_PAIRS_AT_ONCE", 5)
     same = np.tile(np.random.default_rng(0).dirichlet(np.ones(40)), (37, 1))
     assert [set(found) for found in pair_ranks(same, same, np.arange(37))] == [{37}, {37}]
 
 
-def test_scores():
-    assert scores(np.array([1, 5, 10, 11])) == {
+def test_recalls():
+    assert recalls(np.array([1, 5, 10, 11])) == {
         "recall_at_1": 25,
         "recall_at_5": 50,
         "recall_at_10": 75,

@@ -9,9 +9,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import ttn_fast
-from ttn_fast.apps.report import logs, neighbours, topics, units
-from ttn_fast.apps.report.run import Run
-from ttn_fast.apps.report.sample import draw_sample
+from ttn_fast.apps.report import figures, logs, units
+from ttn_fast.apps.report.run import Run, draw_sample
 from ttn_fast.index.format import OpenIndex
 from ttn_fast.index.model import new_encoder
 from ttn_fast.index.searcher import Searcher
@@ -32,7 +31,7 @@ def names(found):
 
 
 def test_topics_are_numbered_as_in_the_arrays_and_show_their_own_subject(run, sample):
-    found = topics.topics(run, sample, seed=0)
+    found = figures.topics(run, sample, seed=0)
     assert sorted(topic.number for topic in found) == list(range(6))
     assert sum(topic.share for topic in found) == pytest.approx(1)
     for topic in found:
@@ -45,7 +44,7 @@ def test_topics_are_numbered_as_in_the_arrays_and_show_their_own_subject(run, sa
 def test_the_estimated_frequencies_are_near_the_counted_ones(run, sample):
     vocabulary, texts = run.text_model.vocabulary, list(run.targets.corpus.texts())
     counts = np.bincount(vocabulary.tokens(texts).words)
-    for word in (word for topic in topics.topics(run, sample, seed=0) for word in topic.words):
+    for word in (word for topic in figures.topics(run, sample, seed=0) for word in topic.words):
         assert word.overall == pytest.approx(counts[vocabulary.words.index(word.text)] / counts.sum(), rel=0.2)
 
 
@@ -54,7 +53,7 @@ def test_neighbours_are_those_that_a_search_finds(run, sample, work, tmp_path, l
     ttn_fast.build_index(work / "model", work / "corpus", tmp_path, layer=layer, device="cpu")
     searcher = Searcher(tmp_path)
     rows = {row["name"]: row["row"] for row in OpenIndex(tmp_path).rows(range(60))}
-    for query, by_layer in neighbours.by_layer(run, sample):
+    for query, by_layer in figures.by_layer(run, sample):
         found = {hit["name"]: hit["distance"] for hit in searcher.by_row(rows[query.row["name"]], k=59)["results"]}
         # By distance, as rounding may swap two that all but tie.
         assert [found[name] for name in names(by_layer[layer])] == pytest.approx([*found.values()][:4], abs=1e-6)
@@ -62,7 +61,7 @@ def test_neighbours_are_those_that_a_search_finds(run, sample, work, tmp_path, l
 
 def test_a_text_s_pictures_are_those_that_a_search_finds(run, sample, work):
     expected = ttn_fast.search(work / "index", text="boat", k=12)
-    assert names(neighbours.by_text(run, sample, ["boat"])["boat"]) == names(expected)
+    assert names(figures.by_text(run, sample, ["boat"])["boat"]) == names(expected)
 
 
 def test_occlusion_finds_where_a_unit_looks():

@@ -9,6 +9,7 @@ from tiny import TINY, contents, picture, read_jsonl, write_jsonl
 import ttn_fast
 from ttn_fast.apps.report import units
 from ttn_fast.corpus.store import Corpus
+from ttn_fast.storage.artefact import read_sealed, write_sealed
 
 FIGURES = ["topics", "by-text", "by-layer", "units", "filters"]
 
@@ -130,6 +131,16 @@ def test_bad_input_exits_2_and_writes_nothing(ttn, work, tmp_path, monkeypatch, 
     before, finished = contents(folder), ttn("report", *arguments.split())
     assert (finished.status, contents(folder), (folder / "new").exists()) == (2, before, False)
     assert message in finished.err
+
+
+def test_the_log_of_a_later_unfinished_run_is_not_plotted(work, tmp_path):
+    model = shutil.copytree(work / "model", tmp_path / "model")
+    assert "curves" not in ttn_fast.write_report(model)["not_shown"]
+    started = read_sealed(model / "run.json", "")
+    write_sealed(model / "run.json", started | {"settings": started["settings"] | {"train.learning_rate": 0.5}})
+    assert "curves" in ttn_fast.write_report(model)["not_shown"]
+    page = parsed(model / "report.html")
+    assert ("not available" in text(page, "#curves"), page.css("#curves polyline")) == (True, [])
 
 
 def test_a_damaged_log_is_named(ttn, work, tmp_path):

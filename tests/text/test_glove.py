@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 
 from ttn_fast.text import glove
-from ttn_fast.text.spill import spilled
-from ttn_fast.text.tokens import Tokens
+from ttn_fast.text.tokens import Tokens, spilled
 
 
 def random_texts(words, count=30):

@@ -12,8 +12,8 @@ import ttn_fast
 from ttn_fast.apps.demo import SUBJECTS
 from ttn_fast.config.settings import TopicSettings
 from ttn_fast.text import estep, nmf, tokeniser, tokens
-from ttn_fast.text.counting import count_corpus
 from ttn_fast.text.lda import fit_lda
+from ttn_fast.text.tokeniser import count_corpus
 
 
 class EqualStart(np.random.RandomState):

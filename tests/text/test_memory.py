@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from ttn_fast.config.settings import TopicSettings
-from ttn_fast.text import lda, spill, tokeniser
-from ttn_fast.text.counting import count_corpus
+from ttn_fast.text import lda, tokeniser, tokens
 from ttn_fast.text.fit import fit_text_model
+from ttn_fast.text.tokeniser import count_corpus
 
 WORDS = [f"{a}{b}" for a in "abcdefghijklmnopqrst" for b in "abcdefghijklmnopqrst"]
 
@@ -28,7 +28,7 @@ def peak_bytes(articles, method):
 @pytest.mark.parametrize("method", ["lda", "glove"])
 def test_an_article_costs_only_its_offsets(method, monkeypatch):
     monkeypatch.setattr(tokeniser, "_BATCH_TEXTS", 100)
-    monkeypatch.setattr(spill, "_BATCH_TEXTS", 100)
+    monkeypatch.setattr(tokens, "_BATCH_TEXTS", 100)
     monkeypatch.setattr(lda, "_NMF_ARTICLES", 100)
     peak_bytes(50, method)  # imports and compiles
     assert peak_bytes(6000, method) - peak_bytes(2000, method) < 4000 * 100

@@ -15,9 +15,9 @@ import ttn_fast
 from ttn_fast.apps.demo import SUBJECTS, draw_corpus
 from ttn_fast.storage.artefact import Artefact
 from ttn_fast.text import document_vectors, tokeniser, vectors
+from ttn_fast.text.encoders import FastTextEncoder, unit
 from ttn_fast.text.text_model import TextModel
-from ttn_fast.text.tokens import Tokens
-from ttn_fast.text.vector_space import SubwordSpace, unit
+from ttn_fast.text.tokens import TextBatch, Tokens
 
 DIMENSIONS = {"word2vec": 100, "doc2vec": 17, "fasttext": 40, "glove": 6}
 
@@ -57,7 +57,8 @@ def test_words_find_their_pictures_by_cosine(runs, source, method):
 def test_a_query_gets_its_articles_target(runs, source, method):
     model = TextModel.of(Artefact.open(runs / method / "model", "model"))
     targets = np.load(runs / method / "targets/targets.npy")
-    queries = model.space.embed(model.vocabulary.tokens(record["text"] for record in read_jsonl(source)))
+    texts = [record["text"] for record in read_jsonl(source)]
+    queries = model.encoder.embed(TextBatch(model.vocabulary.tokens(texts), texts))
     assert (targets.shape, targets.dtype) == ((60, DIMENSIONS[method]), np.float32)
     assert ((targets > 0) & (targets < 1)).all()
     np.testing.assert_array_equal((1 + queries) / 2, targets)
@@ -115,7 +116,7 @@ def test_only_fasttext_guesses_at_a_misspelt_word(runs):
 def test_a_guess_is_gensims_vector():
     words = ["banana", "nanäs", "bandana"]
     theirs = FastText([words], vector_size=8, min_count=1, bucket=500).wv
-    space = SubwordSpace(None, None, None, None, *vectors._shared_subwords(words, theirs.vectors_ngrams))
+    space = FastTextEncoder(None, None, None, None, *vectors._shared_subwords(words, theirs.vectors_ngrams))
     np.testing.assert_allclose(
         space.guess("nanäs"), unit(theirs.vectors_ngrams[theirs.buckets_word[1]].sum(0)), atol=1e-3
     )
@@ -130,7 +131,7 @@ def test_words_past_the_ten_thousandth_are_read(tmp_path):
     settings = {"topics.method": "word2vec", "topics.min_articles": 1, "topics.passes": 3}
     ttn_fast.fit_topics(tmp_path / "corpus", tmp_path / "out", settings=settings)
     model = TextModel.of(Artefact.open(tmp_path / "out", "targets"))
-    cat, dog = model.space.raw(model.vocabulary.tokens(["cat", "dog"]))
+    cat, dog = model.encoder.raw(model.vocabulary.tokens(["cat", "dog"]))
     assert cat @ dog > 0.8
 
 

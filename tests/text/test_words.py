@@ -14,9 +14,9 @@ import ttn_fast
 from ttn_fast import InputError
 from ttn_fast.config.settings import TopicSettings
 from ttn_fast.storage.artefact import Artefact
-from ttn_fast.text import spill, tokeniser
-from ttn_fast.text.counting import count_corpus
+from ttn_fast.text import tokeniser, tokens
 from ttn_fast.text.text_model import TextModel
+from ttn_fast.text.tokeniser import count_corpus
 from ttn_fast.text.tokens import Tokens
 from ttn_fast.text.words import lemma, likelier_language, split_forms
 
@@ -64,9 +64,9 @@ def test_the_fast_tokeniser_matches_on_wikipedia(data, monkeypatch):
 @given(st.lists(st.lists(st.integers(0, 5), max_size=12), max_size=12), st.randoms())
 def test_words_come_back_from_disk(texts, random):
     rows = random.sample(range(len(texts)), len(texts) // 2)
-    with pytest.MonkeyPatch.context() as patch, spill.spilled(map(Tokens.of, (texts[:3], texts[3:])), None) as stored:
-        patch.setattr(spill, "_BATCH_WORDS", 8)
-        patch.setattr(spill, "_BATCH_TEXTS", 3)
+    with pytest.MonkeyPatch.context() as patch, tokens.spilled(map(Tokens.of, (texts[:3], texts[3:])), None) as stored:
+        patch.setattr(tokens, "_BATCH_WORDS", 8)
+        patch.setattr(tokens, "_BATCH_TEXTS", 3)
         assert as_lists(*stored.batches()) == texts
         assert as_lists(stored.take(rows)) == [texts[row] for row in rows]
 
@@ -156,7 +156,7 @@ def test_a_query_is_counted_as_the_corpus_was():
 
 def test_the_corpus_forms_outlast_the_lemmatiser(monkeypatch):
     vocabulary, _ = counted(["wolves ran, running"])
-    monkeypatch.setattr("ttn_fast.text.vocabulary.lemma", lambda *_: "other")
+    monkeypatch.setattr("ttn_fast.text.words.lemma", lambda *_: "other")
     assert as_lists(vocabulary.tokens(["running wolves ran"])) == [[0, 1, 0]]
 
 

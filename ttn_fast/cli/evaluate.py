@@ -1,3 +1,5 @@
+"""`ttn eval` and its tasks."""
+
 from collections.abc import Iterator
 from typing import Any
 

@@ -68,7 +68,9 @@ def annotate(as_json: bool, **arguments: Any) -> None:
 
 
 def annotate_lines(result: dict[str, Any]) -> Iterator[str]:
-    style = "4.0%" if result["measure"] == "kl" else "+.2f"  # only LDA's weights are shares
+    from ttn_fast.index.backends import backend
+
+    style = "4.0%" if backend(result["measure"]).compares_distributions else "+.2f"
     for image in result["images"]:
         yield f"{image['name']}: {' '.join(image['words'])}"
         for topic in image["topics"]:

@@ -6,7 +6,7 @@ from ttn_fast.config.settings import IngestSettings
 from ttn_fast.corpus.store import Corpus, hash_at_quality
 from ttn_fast.data.sampler import split
 from ttn_fast.errors import InputError
-from ttn_fast.evaluate.pictures import Pictures
+from ttn_fast.evaluate.features import Pictures
 from ttn_fast.models.trained_on import TrainedOn, load_trained_on
 from ttn_fast.storage.artefact import Artefact
 from ttn_fast.text.targets import Targets
@@ -17,7 +17,7 @@ _UNKNOWN = 0  # in the place of a hash
 
 
 class Overlap:
-    """After a search, `notes` say what was found and what could not be checked, and `unchecked` counts the latter."""
+    """Its methods add to `notes` what they found. `unchecked` counts the pictures that they could not check."""
 
     def __init__(self, model: Artefact) -> None:
         self._model, self._trained_on = model, load_trained_on(model) or _from_targets(model)
@@ -26,7 +26,7 @@ class Overlap:
         self.unchecked = 0
 
     def unseen_images(self, corpus: Corpus) -> np.ndarray:
-        """The numbers of those to score."""
+        """The numbers of the corpus's images that the model was not trained on."""
         if not self._trained_on:
             return self._without(self._cannot_check(len(corpus)))
         if corpus.quality == self.quality:
@@ -39,11 +39,11 @@ class Overlap:
         return self._without(np.isin(hashes, self._trained_on.hashes))
 
     def unseen_pictures(self, pictures: Pictures, cache: PathLike | None) -> np.ndarray:
-        """The numbers of those to score."""
+        """The numbers of the pictures that the model was not trained on."""
         return self._without(self._find(pictures, cache))
 
     def count(self, pictures: Pictures, cache: PathLike | None) -> list[str]:
-        """The notes of a task that predicts labels, which pre-training never sees, and so scores every picture."""
+        """Notes on the overlap, for a task that scores every picture because pre-training never saw their labels."""
         if seen := int(self._find(pictures, cache).sum()):
             self.notes.append(
                 f"{self._model.path} was trained on {seen:,} of these {len(pictures):,} pictures, with their texts "
@@ -78,7 +78,7 @@ def _from_targets(model: Artefact) -> TrainedOn | None:
     try:
         targets = Targets(model.input("targets").path)
         images, held_out = split(targets, model.settings["feed.held_out"], model.settings["seed"])
-        if len(images) != model.summary["images"]:  # its release drew another, so any picture may have been trained on
+        if len(images) != model.summary["images"]:  # format 1 drew another split, so any picture may be a seen one
             images = np.concatenate([images, held_out])
         return TrainedOn.of(targets.corpus, images)
     except InputError:

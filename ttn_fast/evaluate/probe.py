@@ -1,17 +1,17 @@
-"""What the SVM tasks share: which features are judged, joined with which others, and beside what."""
+"""What the SVM tasks share: extracting each layer's features, joining others to them, and reporting the scores."""
 
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from ttn_fast.config.settings import LAYERS
 from ttn_fast.errors import InputError
 from ttn_fast.evaluate.datasets import some
-from ttn_fast.evaluate.features import extract
+from ttn_fast.evaluate.features import Pictures, extract
 from ttn_fast.evaluate.overlap import Overlap
-from ttn_fast.evaluate.pictures import Pictures
+from ttn_fast.evaluate.result import Result
 from ttn_fast.evaluate.svm import Rows
 from ttn_fast.storage.artefact import Artefact
 from ttn_fast.utils.files import PathLike, as_paths, existing, storable
@@ -19,20 +19,11 @@ from ttn_fast.utils.log import logger
 
 T = TypeVar("T")
 
-_OWN = "features"  # the one column of a .npy
-
-
-class Judged(NamedTuple, Generic[T]):
-    trained: dict[str, T]  # by layer
-    untrained: dict[str, T] | None
-
-    def scores(self, percent: Callable[[T], float]) -> tuple[dict[str, float], dict[str, float] | None]:
-        trained, untrained = ({layer: percent(found) for layer, found in (each or {}).items()} for each in self)
-        return trained, untrained or None
+_OWN = "features"  # stands for the layer's name when the features come from a .npy
 
 
 class Probe:
-    """`model` and each of `join` is a MODEL or a `.npy`. Only `model` is ever taken untrained."""
+    """`model` and each of `join` is a MODEL or a `.npy`. `untrained` applies only to `model`."""
 
     def __init__(
         self,
@@ -50,12 +41,19 @@ class Probe:
         models = [source for source in self._sources if isinstance(source, Artefact)]
         if untrained and isinstance(self._sources[0], Path):
             raise InputError(f"--untrained needs a network, and {model} holds only features. Leave it out.")
-        self._layers, self._untrained, self._cache, self._device = _chosen(layers, models), untrained, cache, device
+        self._layers, self._untrained, self._cache, self._device = (
+            _chosen_layers(layers, models),
+            untrained,
+            cache,
+            device,
+        )
         self.notes = [f"Joined with the features of {storable(str(path))}." for path in as_paths(join)]
         backbones = dict.fromkeys(name for each in models for name in each.provenance.values())
-        self.provenance = {"pretrained": " and ".join(backbones)} if backbones else {}
+        self._provenance = {"pretrained": " and ".join(backbones)} if backbones else {}
+        self._scores: dict[bool, dict[str, Any]] = {}  # by whether the network was untrained, then by layer
 
-    def judge(self, pictures: Pictures, score: Callable[[Rows], T]) -> Judged[T]:
+    def run(self, pictures: Pictures, score: Callable[[Rows], T]) -> dict[str, T]:
+        """Calls `score` on each layer's features, and returns what it gave for the trained network."""
         own = {source: _read_own(source, pictures) for source in self._sources if isinstance(source, Path)}
 
         def features(source: Artefact | Path, untrained: bool) -> dict[str, np.ndarray]:
@@ -63,22 +61,24 @@ class Probe:
                 return dict.fromkeys(self._layers, own[source])
             return extract(source, pictures, self._layers, untrained, self._device, self._cache)
 
-        def judged(untrained: bool) -> dict[str, T]:
-            first, *others = self._sources
-            parts, found = [features(first, untrained), *(features(other, False) for other in others)], {}
+        for untrained in [True] * self._untrained + [False]:  # untrained first, as it may be refused
+            parts = [features(source, untrained and not place) for place, source in enumerate(self._sources)]
+            scores = self._scores[untrained] = {}
             for layer in self._layers:
                 logger.info(f"Fitting SVMs on {'untrained ' * untrained}{layer}.")
-                found[layer] = score(_side_by_side([part[layer] for part in parts]))
-            return found
-
-        of_untrained = judged(True) if self._untrained else None  # first, as it may be refused
-        found = Judged(judged(False), of_untrained)
+                scores[layer] = score(_side_by_side([part[layer] for part in parts]))
         for model in (source for source in self._sources if isinstance(source, Artefact)):
             self.notes += Overlap(model).count(pictures, self._cache)
-        return found
+        return scores
+
+    def result(self, percent: Callable[[Any], float], details: dict[str, Any], **fields: Any) -> dict[str, Any]:
+        """The JSON of a `Result` with these fields. `percent` turns what `score` gave for a layer into its score."""
+        rows = {key: {layer: percent(each) for layer, each in row.items()} for key, row in self._scores.items()}
+        fields = {"metric": "accuracy", "notes": self.notes, "details": details | self._provenance} | fields
+        return Result(scores=rows[False], untrained=rows.get(True), **fields).as_json()
 
 
-def _chosen(layers: str | Iterable[str], models: list[Artefact]) -> list[str]:
+def _chosen_layers(layers: str | Iterable[str], models: list[Artefact]) -> list[str]:
     asked = list(dict.fromkeys([layers] if isinstance(layers, str) else layers))
     has_conv5 = not any(model.provenance for model in models)
     known = ["max5"] * has_conv5 + list(LAYERS) if models else [_OWN]
@@ -88,7 +88,7 @@ def _chosen(layers: str | Iterable[str], models: list[Artefact]) -> list[str]:
 
 
 def _read_own(path: PathLike, pictures: Pictures) -> np.ndarray:
-    """A user's features."""
+    """Checks and maps the features that a user computed."""
     expected = f"Expected a .npy of numbers with a row for each of the {len(pictures):,} pictures"
     file, way_out = existing(path), "docs/evaluation.md gives the order of the rows."
     try:

@@ -46,7 +46,7 @@ class Result:
 
 
 def table(result: Mapping[str, Any]) -> Iterator[str]:
-    """The lines that show a result's JSON."""
+    """A result's JSON as lines for the terminal."""
     metric = next(key for key in _METRICS if key in result)
     rows = [*result["per_class"].items(), ("this model", result[metric])]
     rows += [("untrained", result["untrained"])] if result["untrained"] else []

@@ -17,8 +17,8 @@ Rows = Callable[[np.ndarray], np.ndarray]  # the numbers of some pictures → th
 COSTS = "C from 2^-18 to 2^-13, doubled for each halving of the features below 4,096"
 
 _PAPERS_WIDTH = 4096
-_BYTES_PER_NUMBER = 24  # of the copies that one fit makes
-_WORTH_PROCESSES = 2**27  # numbers that all the fits read in one pass; fewer take less time than starting a process
+_BYTES_PER_NUMBER = 24  # of memory for each feature value, in the copies that one fit makes
+_WORTH_PROCESSES = 2**27  # feature values times fits. Less work than this is done sooner than a process starts
 
 
 def costs(dimensions: int) -> np.ndarray:
@@ -44,11 +44,12 @@ def decisions(fitted: np.ndarray, signs_NC: np.ndarray, scored: np.ndarray, choi
 
 
 def every_cost(classes: int) -> np.ndarray:
+    """The `choices` that try every C for every class."""
     return np.tile(np.arange(len(costs(_PAPERS_WIDTH))), (classes, 1))
 
 
 def best(scores: np.ndarray) -> int:
-    """Of several that tie, as they do on few pictures, the middle one."""
+    """The place of the highest score. Of several that tie, as they do on few pictures, the middle one."""
     tied = np.flatnonzero(scores == scores.max())
     return int(tied[len(tied) // 2])
 
@@ -77,7 +78,7 @@ def classify_holding_out(rows: Rows, labels: np.ndarray, train: np.ndarray, test
 
 
 def place_in_class(labels: np.ndarray) -> np.ndarray:
-    """How many earlier pictures have the same label."""
+    """For each picture, how many earlier ones have its label."""
     order, places = np.argsort(labels, kind="stable"), np.empty(len(labels), np.int64)
     places[order] = np.arange(len(labels)) - np.searchsorted(labels[order], labels[order])
     return places

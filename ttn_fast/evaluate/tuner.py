@@ -1,4 +1,4 @@
-"""One evaluation's training runs. Each has a folder in the cache, named by all that decides it, and resumes there."""
+"""The training runs of one evaluation. Each resumes in a cache folder named by a digest of its data and settings."""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -7,14 +7,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from filelock import FileLock, Timeout
 from torch import Tensor
 
-from ttn_fast.config import Settings, checked_seed, suggestion
+from ttn_fast.config import Settings, checked_seed, completed, suggestion
 from ttn_fast.config.settings import TrainSettings
 from ttn_fast.errors import InputError, TrainingError
-from ttn_fast.evaluate.cache import cache_folder
+from ttn_fast.evaluate.features import Pictures, cache_folder
+from ttn_fast.evaluate.overlap import Overlap
+from ttn_fast.evaluate.result import Result
 from ttn_fast.models.bundle import load_network
 from ttn_fast.models.network import Network
 from ttn_fast.models.start import untrained_like
@@ -34,6 +37,12 @@ N = TypeVar("N", bound=Network)
 
 _NOT_APPLICABLE = {"train.mixup", "train.patience"}
 _WEIGHTS = "tuned.safetensors"
+# The settings that named a run's folder in format 1. Never add to them, or stored runs would start again.
+_ALWAYS_IN_DIGEST = {
+    *(f"train.{key}" for key in ("steps", "batch_size", "optimizer", "learning_rate", "backbone_rate", "schedule")),
+    *(f"train.{key}" for key in ("drop_every", "warmup", "momentum", "weight_decay", "mixup", "precision")),
+    *(f"detect.{key}" for key in ("short_side", "long_side", "regions")),
+}
 
 
 class Tuner:
@@ -66,9 +75,9 @@ class Tuner:
         return network
 
     def tune(self, name: str, network: N, task: Task, loss: Callable[..., Tensor], images: int, data: Any) -> N:
-        """`network` after training, in eval mode. `name` and `data` tell this run from the model's others."""
+        """`network` after training, in eval mode. `name` and `data` tell this run from others of the same model."""
         steps = self.train.total_steps(images)
-        decisive = {key: value for key, value in self.settings.items() if key not in FREE_TO_CHANGE}
+        decisive = digested_settings(self.settings)
         folder = self.cache / f"tuned-{digest([FORMAT_1, self.model.fingerprint, name, data, decisive, self.seed])}"
         folder.mkdir(exist_ok=True)
         self._runs[name] = {"steps": steps, "folder": str(folder)}
@@ -86,8 +95,10 @@ class Tuner:
             raise TrainingError(str(error).replace(", and --overwrite", "")) from None
         return network.to(self.device).compute_in(self.dtype).eval()
 
-    def report(self) -> dict[str, Any]:
-        """The arguments of a `Result` that say how its networks were trained."""
+    def result(
+        self, pictures: Pictures, details: dict[str, Any], notes: Sequence[str] = (), shortened: str = "", **fields: Any
+    ) -> dict[str, Any]:
+        """The JSON of a `Result` with these fields, and with how the training differed from the protocol."""
         steps, full = min(run["steps"] for run in self._runs.values()), self._protocol["train.steps"]
         told_elsewhere = FREE_TO_CHANGE | ({"train.steps"} if steps < full else set())
         changes = ", ".join(
@@ -95,11 +106,16 @@ class Tuner:
             for name, value in self.settings.items()
             if value != self._protocol[name] and name not in told_elsewhere
         )
-        return {
-            "shortened": f"{steps:,} of the protocol's {full:,} steps" if steps < full else None,
-            "notes": [f"Changed from the protocol: {changes}."] if changes else [],
-            "details": {"settings": self.settings, "seed": self.seed, "runs": self._runs} | self.model.provenance,
-        }
+        fewer_steps = f"{steps:,} of the protocol's {full:,} steps" if steps < full else ""
+        notes = [f"Changed from the protocol: {changes}.", *notes] if changes else notes
+        return Result(
+            shortened="; ".join(filter(None, [fewer_steps, shortened])) or None,
+            notes=[*notes, *Overlap(self.model).count(pictures, self.cache)],
+            details={"settings": self.settings, "seed": self.seed, "runs": self._runs}
+            | self.model.provenance
+            | details,
+            **fields,
+        ).as_json()
 
     def _fit(self, name: str, learner: Learner, task: Task, folder: Path) -> None:
         with Checkpoints(folder, folder) as checkpoints:
@@ -114,6 +130,23 @@ class Tuner:
                 Loop(learner, task, self.train, checkpoints, metrics).run(done, steps)
             save_state(learner.weights(), folder / _WEIGHTS, folder)
             checkpoints.keep_newest(0)
+
+
+def digested_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that change a run's weights. A setting added after format 1 counts once it leaves its `before` value."""
+    before = completed({})
+    changed = {name for name, value in settings.items() if value != before[name]} - FREE_TO_CHANGE
+    return {name: value for name, value in settings.items() if name in _ALWAYS_IN_DIGEST | changed}
+
+
+def voc_scores(column: str, classes: Sequence[str], aps: list[float], untrained: list[float] | None) -> dict[str, Any]:
+    """The fields of a `Result` that show each class's AP and their mean."""
+    return {
+        "metric": "map",
+        "scores": {column: float(np.nanmean(aps))},
+        "untrained": {column: float(np.nanmean(untrained))} if untrained else None,
+        "per_class": {name: {column: ap} for name, ap in zip(classes, aps, strict=True)},
+    }
 
 
 def new_outputs(network: Network, deviations: Tensor) -> None:

@@ -1,14 +1,17 @@
-"""The rows of a collection that are nearest to one query, a shard at a time."""
+"""Search back ends: for each metric, how the nearest vectors are found and how distances are computed."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 import numpy as np
 
-from ttn_fast.index.format import Vectors
-from ttn_fast.kernels.kl_screen import nearest_first
+from ttn_fast.errors import InputError
+from ttn_fast.kernels.kl_reference import FLOOR
+from ttn_fast.kernels.kl_screen import Found, nearest_first
 from ttn_fast.kernels.kl_topk import KLIndex
+from ttn_fast.text.encoders import unit
 from ttn_fast.utils.parallel import map_ranges
 
 if TYPE_CHECKING:
@@ -16,48 +19,85 @@ if TYPE_CHECKING:
 
 _VALUES_AT_ONCE = 2**22
 
-_Found = tuple[np.ndarray, np.ndarray]  # distances and rows, each [1, k]
+
+class Backend(Protocol):
+    """Searches one matrix of vectors, such as a shard of an index. It may keep what it prepares for later queries."""
+
+    label: ClassVar[str]  # the metric's name in reports
+    compares_distributions: ClassVar[bool]  # if so, a vector's values are shown as shares of topics
+
+    def __init__(self, rows: np.ndarray, gpu: torch.device | None = None) -> None:
+        """`rows` is read-only, and float16 or float32. `gpu` is the device that the user named, and may be ignored."""
+
+    def search(self, query: np.ndarray, k: int, reverse: bool = False) -> Found:
+        """The distances and numbers of up to `k` nearest rows, each `[1, k]`. Ties go to the lower row.
+
+        A metric need not be symmetric. It measures from the query to a row, or with `reverse` from a row to the query.
+        """
+
+    def distances(self, queries: np.ndarray) -> np.ndarray:
+        """From every query to every row, in float64, for evaluations."""
 
 
-class Nearest:
-    """`keep` holds each shard ready for the next query, which takes about a byte a value in memory."""
+class KLBackend:
+    """KL(query ‖ row). What it prepares takes about a byte for each value."""
 
-    def __init__(self, vectors: Vectors, measure: str, gpu: torch.device | None, keep: bool) -> None:
-        self.vectors, self._measure, self._gpu, self._keep = vectors, measure, gpu, keep
-        self._prepared: dict[int, KLIndex] = {}
+    label: ClassVar[str] = "KL(text ‖ image)"
+    compares_distributions: ClassVar[bool] = True
 
-    def search(self, query: np.ndarray, k: int, reverse: bool = False) -> tuple[list[float], list[int]]:
-        """By KL(query ‖ row), by KL(row ‖ query) if `reverse`, or by 1 − cosine. Ties go to the lower row."""
-        pieces = []
-        for start, shard in zip(self.vectors.starts, self.vectors.shards, strict=False):
-            distances, rows = (
-                self._by_kl(query, shard, start, k, reverse) if self._measure == "kl" else _by_cosine(query, shard, k)
-            )
-            pieces.append((distances, rows + start))
-        distances, rows = nearest_first(pieces, k)
-        return np.maximum(distances[0], 0).tolist(), rows[0].tolist()  # rounding can take a zero below 0
+    def __init__(self, rows: np.ndarray, gpu: torch.device | None = None) -> None:
+        self._rows, self._gpu, self._index = rows, gpu, KLIndex(rows)
 
-    def _by_kl(self, query: np.ndarray, shard: np.ndarray, start: int, k: int, reverse: bool) -> _Found:
-        index = self._prepared.get(start) or KLIndex(shard)
-        if self._keep:
-            self._prepared[start] = index
+    def search(self, query: np.ndarray, k: int, reverse: bool = False) -> Found:
         if self._gpu is None:
-            return index.search(query[None], k, reverse)
+            return self._index.search(query[None], k, reverse)
         import torch
 
-        found: Any = index.search(torch.tensor(query[None], device=self._gpu), k, reverse)
+        found: Any = self._index.search(torch.tensor(query[None], device=self._gpu), k, reverse)
         return found[0].cpu().numpy(), found[1].cpu().numpy()
 
+    def distances(self, queries: np.ndarray) -> np.ndarray:
+        queries = queries.astype(np.float64)
+        return (queries * np.log(np.maximum(queries, FLOOR))).sum(axis=1, keepdims=True) - queries @ self._logs.T
 
-def _by_cosine(query: np.ndarray, shard: np.ndarray, k: int) -> _Found:
-    """einsum treats every row alike, as BLAS does not, so equal rows tie exactly."""
+    @cached_property
+    def _logs(self) -> np.ndarray:
+        return np.log(np.maximum(self._rows.astype(np.float64), FLOOR))
 
-    def best_of(start: int, stop: int) -> _Found:
-        rows = shard[start:stop].astype(np.float32, copy=False)
-        lengths = np.linalg.norm(query) * np.sqrt(np.einsum("nd,nd->n", rows, rows))
-        distances = np.maximum(1 - np.einsum("d,nd->n", query, rows) / np.maximum(lengths, 1e-30), 0)
-        last = min(k, len(rows)) - 1
-        nearest = np.flatnonzero(distances <= np.partition(distances, last)[last])
-        return nearest_first([(distances[None, nearest], nearest[None] + start)], k)
 
-    return nearest_first(map_ranges(best_of, len(shard), max(_VALUES_AT_ONCE // shard.shape[1], 1)), k)
+class CosineBackend:
+    """1 − cosine."""
+
+    label: ClassVar[str] = "cosine"
+    compares_distributions: ClassVar[bool] = False
+
+    def __init__(self, rows: np.ndarray, gpu: torch.device | None = None) -> None:
+        self._rows = rows
+
+    def search(self, query: np.ndarray, k: int, reverse: bool = False) -> Found:
+        def best_of(start: int, stop: int) -> Found:
+            # Unlike BLAS, einsum rounds every row alike, so equal rows tie exactly.
+            rows = self._rows[start:stop].astype(np.float32, copy=False)
+            lengths = np.linalg.norm(query) * np.sqrt(np.einsum("nd,nd->n", rows, rows))
+            distances = np.maximum(1 - np.einsum("d,nd->n", query, rows) / np.maximum(lengths, 1e-30), 0)
+            last = min(k, len(rows)) - 1
+            nearest = np.flatnonzero(distances <= np.partition(distances, last)[last])
+            return nearest_first([(distances[None, nearest], nearest[None] + start)], k)
+
+        return nearest_first(map_ranges(best_of, len(self._rows), max(_VALUES_AT_ONCE // len(query), 1)), k)
+
+    def distances(self, queries: np.ndarray) -> np.ndarray:
+        return 1 - unit(queries.astype(np.float64)) @ self._directions.T
+
+    @cached_property
+    def _directions(self) -> np.ndarray:
+        return unit(self._rows.astype(np.float64))
+
+
+BACKENDS: dict[str, type[Backend]] = {"kl": KLBackend, "cosine": CosineBackend}
+
+
+def backend(metric: str) -> type[Backend]:
+    if metric not in BACKENDS:
+        raise InputError(f"No search back end has the metric {metric!r}. There are {', '.join(BACKENDS)}.")
+    return BACKENDS[metric]

@@ -22,28 +22,28 @@ from ttn_fast.storage.artefact import Artefact
 
 Row = dict[str, Any]
 
-_QUALITY = IngestSettings().quality  # at which every picture is compared
+_QUALITY = IngestSettings().quality  # pictures are compared by the hash of their JPEG at this quality
 # How far two vectors may differ, as a share of the largest value, for their pictures to be compared. bf16 rounds one
 # picture differently in batches of two sizes, but to allow that for any two files would decode most hits.
 _EQUAL, _ROUNDING_FOR_ONE_SIZE = 2**-10, 2**-6
-_NEIGHBOURS = 8  # earlier hits that a vector is compared with. Copies are equally far, so they come together
-_REMEMBERED = 4096
+_NEIGHBOURS = 8  # how many earlier hits a vector is compared with. Copies are equally far, so they are adjacent
+_CACHED_HASHES = 4096
 
 
 class Copies:
-    """Threads may share it."""
+    """Removes repeated pictures from the hits of one index. Threads may share it."""
 
     def __init__(self, index: OpenIndex) -> None:
         self._index = index
         self._corpus = functools.cache(self._open_corpus)
-        self._content = functools.lru_cache(_REMEMBERED)(self._read_content)
+        self._content = functools.lru_cache(_CACHED_HASHES)(self._read_content)
 
     def first_of_each(self, hits: Iterable[Row], layer: str) -> Iterator[Row]:
         """`hits`, which come nearest first, without those whose picture came before."""
         vectors, shown = self._index.vectors["images", layer], set[Hashable]()
         neighbours: deque[tuple[Row, np.ndarray]] = deque(maxlen=_NEIGHBOURS)
         by_file: dict[str, int] = {}
-        unread: set[int] = set()  # shown, but not yet in `shown`
+        unread: set[int] = set()  # rows that were yielded without being decoded, so `shown` lacks their hashes
         for hit in hits:
             if "time" in hit:  # a video's frames are different moments, however alike
                 yield hit
@@ -81,7 +81,7 @@ class Copies:
         return None
 
     def _read_content(self, number: int) -> Hashable:
-        """The hash that a corpus of the usual quality would give it, as far as that can still be known."""
+        """A key that is equal for copies: the hash of the row's picture, or a weaker one if the picture is gone."""
         from ttn_fast.corpus.store import hash_at_quality
         from ttn_fast.index.originals import row_picture
         from ttn_fast.sources.pictures import as_stored
@@ -105,10 +105,10 @@ def _are_alike(row: Row, vector: np.ndarray, other: Row, its_vector: np.ndarray)
 
 
 def _size(row: Row) -> str:
-    """Of a tar's member or a file, in bytes. A corpus's stamp has none, so its images count as of one size."""
+    """The bytes of the row's file or tar member. A corpus records none, so all its images count as one size."""
     return str(row.get("length", row.get("stamp", ""))).partition(" ")[0]
 
 
 def _file(row: Row) -> str:
-    """The file that is this picture, and not a tar that holds it."""
+    """The path of the picture's own file. Empty for a member of a tar."""
     return row.get("path", "") if "corpus" in row or "place" not in row else ""

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterable
-from functools import cache, cached_property, partial
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
+from ttn_fast import models
 from ttn_fast.config.settings import check_layer
 from ttn_fast.errors import InputError
 from ttn_fast.storage.artefact import Artefact
@@ -23,7 +24,17 @@ if TYPE_CHECKING:
 
 
 def load(path: PathLike, *, device: str = "auto", precision: str = "auto") -> Model:
-    """Open a MODEL folder. `precision` is what `embed_images` computes in: auto, fp32, bf16 or fp16."""
+    """Open a trained model.
+
+    Args:
+        path: The MODEL folder that `ttn train` or `ttn import` wrote.
+        device: auto, cpu, cuda or cuda:N.
+        precision: What `embed_images` computes in: auto, fp32, bf16 or fp16.
+    Returns:
+        A `Model`, with `embed_images`, `embed_texts` and `network`.
+    Example:
+        >>> model = ttn_fast.load("out/model")
+    """
     return Model(Artefact.open(path, "model"), device, precision)
 
 
@@ -43,6 +54,8 @@ def refuse_unusable(entry: Entry, why: Unusable) -> NoReturn:
 
 
 class Model:
+    """Embeds pictures and texts into one space. `load` makes it, and each half is read on first use."""
+
     def __init__(self, artefact: Artefact, device: str, precision: str) -> None:
         self._artefact, self._device, self._precision = artefact, device, precision
 
@@ -55,11 +68,20 @@ class Model:
         return load_network(self._artefact).to(choose_device(self._device))
 
     def embed_images(self, paths: PathLike | Iterable[PathLike], layer: str = "prob") -> np.ndarray:
-        """float32 `[n, d]` from pool5, fc6, fc7 or prob. A picture that cannot be read raises, so rows never shift."""
+        """Embed picture files. One that cannot be read raises, so rows never shift.
+
+        Args:
+            paths: A file, or several.
+            layer: pool5, fc6, fc7 or prob. Only prob can be compared with texts.
+        Returns:
+            float32 `[pictures, d]`.
+        Example:
+            >>> model.embed_images(["a.jpg", "b.jpg"], layer="fc7")
+        """
         from ttn_fast.index.entries import file_entry
 
         check_layer(layer)
-        if "network" in vars(self):  # handed out, so perhaps fine-tuned since
+        if "network" in vars(self):  # the caller has it, and may have changed its weights
             encoder = new_encoder(self._artefact, self._device, self._precision, copy.deepcopy(self.network))
         else:
             encoder = self._encoder
@@ -67,7 +89,13 @@ class Model:
         return np.concatenate(batches) if batches else np.empty((0, encoder.dimensions(layer)), np.float32)
 
     def embed_texts(self, texts: str | Iterable[str]) -> np.ndarray:
-        """float32 `[n, topics]`, in `prob`'s space: with LDA, rows sum to 1. A text with no known word raises."""
+        """Embed a text, or several. One with no known word raises.
+
+        Returns:
+            float32 `[texts, topics]`, in the space of `prob`. With LDA, each row sums to 1.
+        Example:
+            >>> ttn_fast.kl_topk(model.embed_texts("a boat"), model.embed_images(paths), k=3)
+        """
         return self._text_model.embed_queries([texts] if isinstance(texts, str) else list(texts))
 
     @cached_property
@@ -79,23 +107,21 @@ class Model:
         return TextModel.of(self._artefact)
 
 
-_TOPICS_SHOWN, _WORDS_OF_A_TOPIC, _WORDS_SHOWN = 3, 6, 10
-
-
 def annotate(model: PathLike, images: PathLike | Iterable[PathLike], *, device: str = "auto") -> dict[str, Any]:
-    """Each image's main topics, and its likeliest words. With vectors: its largest dimensions and nearest words."""
+    """Describe pictures in the model's words.
+
+    Args:
+        model, device: As `path` and `device` for `load`.
+        images: A picture's file, or several.
+    Returns:
+        `measure`, the metric; and `images`, each with its `name`, its three main `topics` and its ten nearest `words`.
+    Example:
+        >>> ttn_fast.annotate("out/model", "photo.jpg")["images"][0]["words"]
+    """
     trained, paths = Artefact.open(model, "model"), as_paths(images)
     text_model = TextModel.of(trained)
-    topic_words = cache(partial(text_model.topic_words, count=_WORDS_OF_A_TOPIC))
     annotations = [
-        {
-            "name": str(path),
-            "topics": [
-                {"topic": topic, "weight": float(weights[topic]), "words": topic_words(topic)}
-                for topic in np.argsort(-weights, kind="stable")[:_TOPICS_SHOWN].tolist()
-            ],
-            "words": text_model.nearest_words(weights, _WORDS_SHOWN),
-        }
-        for path, weights in zip(paths, Model(trained, device, "auto").embed_images(paths), strict=True)
+        {"name": str(path), "topics": text_model.main_topics(prob, 3, words=6), "words": text_model.nearest_words(prob)}
+        for path, prob in zip(paths, Model(trained, device, "auto").embed_images(paths), strict=True)
     ]
-    return {"measure": text_model.space.measure, "images": annotations} | trained.provenance
+    return {"measure": models.metric(trained), "images": annotations} | trained.provenance

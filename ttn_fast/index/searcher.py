@@ -1,4 +1,7 @@
-"""Many queries of one INDEX. A text query on the CPU imports neither torch nor gensim."""
+"""`ttn search`, and the `Searcher` that answers many queries of one INDEX.
+
+A text query on the CPU imports neither torch nor gensim.
+"""
 
 from __future__ import annotations
 
@@ -11,14 +14,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ttn_fast import models
 from ttn_fast.errors import InputError
-from ttn_fast.index.backends import Nearest
+from ttn_fast.index.backends import Backend, backend
 from ttn_fast.index.copies import Copies
 from ttn_fast.index.format import OpenIndex
-from ttn_fast.index.model import new_encoder
-from ttn_fast.text.text_model import measure, require_text
+from ttn_fast.index.model import new_encoder, refuse_unusable
+from ttn_fast.kernels.kl_screen import nearest_first
+from ttn_fast.text.text_model import require_text, warn_of_ignored
 from ttn_fast.utils.files import PathLike
-from ttn_fast.utils.log import logger
 
 if TYPE_CHECKING:
     import torch
@@ -31,25 +35,29 @@ _COLUMNS = ("name", "row", "path", "time", "title", "url", "image_url", "license
 
 
 class Searcher:
-    """Threads may share it. It goes on answering from the index that it opened while `ttn embed` replaces that.
+    """An INDEX, opened once for many queries. Threads may share it, and it outlives a `ttn embed` that replaces it.
 
-    An answer holds the `measure`, the `results` and, unless a layer other than `prob` was searched, the query's
-    `topics` as a list of weights. A result has its `distance`, its `row` number and the columns that are not empty.
-    A picture that the index holds several times is one result, with its nearest row.
-    A `device` that names a GPU searches by KL there. Without `keep`, nothing stays prepared for the next query.
+    Args:
+        index: The folder that `ttn embed` wrote.
+        device: Where query pictures are embedded. If it names a GPU, KL search runs there too.
+        keep: Keep each shard prepared for the next query, which takes about a byte of memory for each value.
+    Example:
+        >>> ttn_fast.Searcher("out/index").by_text("a boat in the harbour")["results"][0]["name"]
     """
 
     def __init__(self, index: PathLike | OpenIndex, *, device: str = "auto", keep: bool = True) -> None:
         self._index = index if isinstance(index, OpenIndex) else OpenIndex(index)
-        self._device, self._lock, gpu = device, threading.Lock(), _named_gpu(device)
-        self._copies = Copies(self._index)
-        self._nearest = {
-            (name, layer): Nearest(vectors, self._measure(layer), gpu, keep)
-            for (name, layer), vectors in self._index.vectors.items()
-        }
+        self._device, self._gpu, self._keep = device, _named_gpu(device), keep
+        self._lock, self._copies = threading.Lock(), Copies(self._index)
+        self._prob_metric = models.metric(self._index.model)
+        self._prepared: dict[tuple[str, str, int], Backend] = {}
 
     def by_text(self, text: str, *, k: int = 10, find: str = "images") -> Answer:
-        """The answer also lists the words that were `ignored` as unknown."""
+        """Search by words. Its arguments and result are those of `search`.
+
+        Example:
+            >>> searcher.by_text("harbour", find="articles")["ignored"]
+        """
         with self._lock:
             text_model = self._index.text_model
             query, ignored = text_model.embed_queries([text])[0], text_model.ignored(text)
@@ -58,9 +66,12 @@ class Searcher:
     def by_image(
         self, image: PathLike | bytes, *, k: int = 10, find: str = "images", layer: str | None = None
     ) -> Answer:
-        """By a file or its bytes. Images are compared in `layer`: by default the index's first."""
+        """Search by a picture's file or bytes. The other arguments and the result are those of `search`.
+
+        Example:
+            >>> searcher.by_image("photo.jpg", layer="fc7")["results"]
+        """
         from ttn_fast.index.entries import Entry
-        from ttn_fast.index.model import refuse_unusable
         from ttn_fast.sources.pictures import Unusable, pack_picture
 
         layer = self._layer(find, layer)
@@ -76,17 +87,24 @@ class Searcher:
     def by_row(
         self, row: int, *, of: str = "images", k: int = 10, find: str = "images", layer: str | None = None
     ) -> Answer:
-        """More like one of the index's own images or articles, which is itself left out, with its copies."""
+        """Find more like one of the index's own, which is left out with its copies. Otherwise as `search`.
+
+        Args:
+            row: The `row` of an earlier result.
+            of: Whether that is one of the `images` or of the `articles`.
+        Example:
+            >>> searcher.by_row(17, find="articles")["results"]
+        """
         layer = self._layer(find, self._layer(of, layer) if of == "articles" else layer)
         vectors = self._index.vectors[of, self._layer(of, layer)]
-        self._index.rows([row], of)  # refuses one that it lacks
+        self._index.rows([row], of)  # raises if there is no such row
         reverse = (of, find) == ("images", "articles")
         return self._answer(vectors[row], k, find, layer, reverse, without=row if of == find else None)
 
     def _answer(
         self, query: np.ndarray, k: int, find: str, layer: str, reverse: bool = False, without: int | None = None
     ) -> Answer:
-        """Between a text and an image it is always KL(text ‖ image), whichever is the query."""
+        """`reverse` is for an image that looks for texts, as a distance always runs from the text to the image."""
         if k < 1:
             raise InputError(f"-k must be 1 or more, not {k}.")
         itself = [] if without is None else self._index.rows([without], find)
@@ -94,16 +112,17 @@ class Searcher:
         hits: Iterator[dict[str, Any]] = itertools.chain(itself, others)
         if find == "images":
             hits = self._copies.first_of_each(hits, layer)
-        results = list(map(_result, itertools.islice(hits, len(itself), len(itself) + min(k, self._index.count(find)))))
+        nearest = itertools.islice(hits, len(itself), len(itself) + min(k, self._index.count(find)))
+        results = [{column: hit[column] for column in _COLUMNS if column in hit} for hit in nearest]
         topics = {"topics": query.tolist()} if layer == "prob" else {}
-        return {"measure": self._measure(layer), "results": results} | topics | self._index.model.provenance
+        return {"measure": self._metric(layer), "results": results} | topics | self._index.model.provenance
 
     def _hits(self, query: np.ndarray, k: int, find: str, layer: str, reverse: bool) -> Iterator[dict[str, Any]]:
-        """Every row with its `distance`, nearest first. It searches further only once copies have used up twice `k`."""
+        """Every row with its `distance`, nearest first. It asks for 2k rows, and for more if the caller reads on."""
         given, asked = set[int](), 2 * k
         while True:
             with self._lock:  # one search takes every core
-                distances, rows = self._nearest[find, layer].search(query, asked, reverse)
+                distances, rows = self._nearest(query, asked, find, layer, reverse)
             fresh = {row: distance for row, distance in zip(rows, distances, strict=True) if row not in given}
             given.update(fresh)
             numbers = iter(fresh)
@@ -112,6 +131,18 @@ class Searcher:
             if len(rows) < asked:
                 return
             asked *= 8
+
+    def _nearest(self, query: np.ndarray, k: int, find: str, layer: str, reverse: bool) -> tuple[list, list]:
+        """The distances and numbers of the `k` nearest rows, over all the shards."""
+        vectors, pieces = self._index.vectors[find, layer], []
+        for start, rows in zip(vectors.starts, vectors.shards, strict=False):
+            shard = self._prepared.get((find, layer, start)) or backend(self._metric(layer))(rows, self._gpu)
+            if self._keep:
+                self._prepared[find, layer, start] = shard
+            distances, numbers = shard.search(query, k, reverse)
+            pieces.append((distances, numbers + start))
+        distances, numbers = nearest_first(pieces, k)
+        return np.maximum(distances[0], 0).tolist(), numbers[0].tolist()  # rounding can take a zero below 0
 
     def _layer(self, find: str, layer: str | None) -> str:
         if find not in ("images", "articles"):
@@ -128,22 +159,13 @@ class Searcher:
             raise InputError(f"{self._index.path} holds its {find} as {', '.join(held)}, not {layer}{need}. {way_out}")
         return layer or held[0]
 
-    def _measure(self, layer: str) -> str:
-        return self._topic_measure if layer == "prob" else "cosine"
-
-    @cached_property
-    def _topic_measure(self) -> str:
-        return measure(self._index.model)
+    def _metric(self, layer: str) -> str:
+        return self._prob_metric if layer == "prob" else "cosine"
 
     @cached_property
     def _encoder(self) -> Encoder:
         # A GPU decoder takes longer to start than one picture takes on the CPU.
         return new_encoder(self._index.model, self._device, self._index.artefact.settings["precision"], loader="cpu")
-
-
-def _result(hit: dict[str, Any]) -> dict[str, Any]:
-    """Without the columns that only updating the index needs."""
-    return {column: hit[column] for column in _COLUMNS if column in hit}
 
 
 def _named_gpu(name: str) -> torch.device | None:
@@ -165,7 +187,20 @@ def search(
     layer: str | None = None,
     device: str = "auto",
 ) -> dict[str, Any]:
-    """The `k` images or articles nearest to a text or to an image. For many queries, open a `Searcher`."""
+    """Find the images or articles nearest to a text or to a picture. For many queries, open a `Searcher`.
+
+    Args:
+        index, device: As for `Searcher`.
+        text, image: The query: words, or a picture's file. Give one of them.
+        k: The number of results. A picture that the index holds several times is one result.
+        find: `images` or `articles`.
+        layer: Which of the index's layers a picture is compared in. By default, its first.
+    Returns:
+        `results`, nearest first, each with its `distance`, `row`, `name` and credits; `measure`, the metric; `topics`,
+        the query's vector if `prob` was searched; and for a text, the unknown words that were `ignored`.
+    Example:
+        >>> ttn_fast.search("out/index", text="a boat in the harbour", k=5)["results"]
+    """
     if (text is None) == (image is None):
         raise InputError("Give exactly one of --text and --image.")
     if text is not None and layer not in (None, "prob"):
@@ -174,6 +209,5 @@ def search(
     if image is not None:
         return searcher.by_image(image, k=k, find=find, layer=layer)
     answer = searcher.by_text(text or "", k=k, find=find)
-    if answer["ignored"]:
-        logger.warning(f"Ignored, as the model does not know them: {', '.join(answer['ignored'][:20])}.")
+    warn_of_ignored(answer["ignored"])
     return answer

@@ -1,30 +1,27 @@
-"""`ttn topics`."""
+"""`ttn topics`: count a corpus's words, fit the text encoder, and publish every article's target."""
 
 import logging
 from pathlib import Path
-
-import numpy as np
 
 from ttn_fast.config.settings import TopicSettings
 from ttn_fast.corpus.store import Corpus
 from ttn_fast.errors import InputError
 from ttn_fast.storage.artefact import Artefact
 from ttn_fast.storage.output import Plan, open_output
-from ttn_fast.text.counting import count_corpus
-from ttn_fast.text.lda import fit_lda
-from ttn_fast.text.spill import Spill
-from ttn_fast.text.targets import HAS_WORDS, TARGETS
+from ttn_fast.text import text_encoder
+from ttn_fast.text.targets import save_targets
 from ttn_fast.text.text_model import TextModel
-from ttn_fast.text.vectors import fit_vectors
-from ttn_fast.text.vocabulary import Vocabulary
-from ttn_fast.text.words import has_lemmas, likelier_language, stop_words
+from ttn_fast.text.tokeniser import count_corpus
+from ttn_fast.text.tokens import Spill
+from ttn_fast.text.words import Vocabulary, has_lemmas, likelier_language, stop_words
 from ttn_fast.utils.files import PathLike
-from ttn_fast.utils.log import Progress, logger
+from ttn_fast.utils.log import logger
 
 MIN_ARTICLES = 8
 
 
 def fit_topics(corpus_path: PathLike, out: PathLike, settings: TopicSettings, seed: int, overwrite: bool) -> Artefact:
+    text_encoder(settings.method)  # refuse an unknown one before the corpus is read
     corpus = Corpus(Artefact.open(corpus_path, "corpus"))
     source, count = corpus.artefact, corpus.article_count
     if count < MIN_ARTICLES:
@@ -40,13 +37,13 @@ def fit_topics(corpus_path: PathLike, out: PathLike, settings: TopicSettings, se
         with count_corpus(corpus.texts(), count, settings, output.staging) as (vocabulary, articles):
             model = fit_text_model(vocabulary, articles, settings, seed, output.staging)
             model.save(output.staging)
-            _save_targets(model, articles, output.staging)
+            save_targets(model.encoder, articles, corpus.texts(), output.staging)
         summary = {
             "articles": count,
             "articles_without_known_words": int((articles.lengths == 0).sum()),
             "vocabulary": len(vocabulary.words),
             "method": settings.method,
-            "topics": [model.topic_words(topic) for topic in range(settings.count)],
+            "topics": [model.topic_words(topic) for topic in range(model.encoder.dimensions)],
         }
         return output.publish(plan, summary)
 
@@ -54,14 +51,13 @@ def fit_topics(corpus_path: PathLike, out: PathLike, settings: TopicSettings, se
 def fit_text_model(
     vocabulary: Vocabulary, articles: Spill, settings: TopicSettings, seed: int, scratch: Path | None = None
 ) -> TextModel:
-    level = (logger := logging.getLogger("gensim")).level
-    logger.setLevel(logging.ERROR)
+    level = (gensim := logging.getLogger("gensim")).level
+    gensim.setLevel(logging.ERROR)  # its warnings are about options that users don't have
     try:
-        if settings.method == "lda":
-            return TextModel("lda", vocabulary, fit_lda(vocabulary.words, articles, settings, seed))
-        return TextModel(settings.method, vocabulary, fit_vectors(vocabulary.words, articles, settings, seed, scratch))
+        encoder = text_encoder(settings.method).fit(vocabulary.words, articles, settings, seed, scratch)
     finally:
-        logger.setLevel(level)
+        gensim.setLevel(level)
+    return TextModel(settings.method, vocabulary, encoder)
 
 
 def _advise_on_language(corpus: Corpus, language: str) -> None:
@@ -73,14 +69,3 @@ def _advise_on_language(corpus: Corpus, language: str) -> None:
         )
     if not has_lemmas(language):
         logger.warning(f"There is no lemmatiser for {language!r}: each form of a word counts apart.")
-
-
-def _save_targets(model: TextModel, articles: Spill, folder: Path) -> None:
-    """Appended, not mapped, so that the rows don't stay resident."""
-    shape = len(articles.lengths), model.space.dimensions
-    with (folder / TARGETS).open("wb") as file, Progress("targets", shape[0]) as progress:
-        np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": shape})
-        for batch in articles.batches():
-            file.write(model.space.targets(batch).astype("<f4").tobytes())
-            progress.advance(len(batch.lengths))
-    np.save(folder / HAS_WORDS, articles.lengths > 0)

@@ -13,8 +13,7 @@ import numpy as np
 
 from ttn_fast.kernels.jit import jit
 from ttn_fast.kernels.simd import LANES, counting, fma, inlined, lane, load, splat, sqrt, store, where
-from ttn_fast.text.spill import Spill, spilled
-from ttn_fast.text.tokens import Tokens
+from ttn_fast.text.tokens import Spill, Tokens, spilled
 from ttn_fast.utils.log import Progress
 from ttn_fast.utils.parallel import map_ahead, thread_count
 

@@ -9,18 +9,18 @@ from scipy import sparse
 from scipy.special import psi
 
 from ttn_fast.config.settings import TopicSettings
+from ttn_fast.text.encoders import LdaEncoder
 from ttn_fast.text.estep import infer, word_weights
 from ttn_fast.text.nmf import topic_counts
-from ttn_fast.text.spill import Spill
-from ttn_fast.text.topic_space import TopicSpace
+from ttn_fast.text.tokens import Spill
 from ttn_fast.utils.log import Progress
 from ttn_fast.utils.parallel import map_ranges, thread_count
 
-_NMF_ARTICLES, _NMF_WORDS = 5000, 2**21  # its sample ends at either
-_ARTICLES_TO_SEE = 200_000  # what `auto` passes aims at
+_NMF_ARTICLES, _NMF_WORDS = 5000, 2**21  # limits on the sample that NMF factorises
+_ARTICLES_TO_SEE = 200_000  # topics.passes=auto reads about this many
 
 
-def fit_lda(words: list[str], articles: Spill, settings: TopicSettings, seed: int) -> TopicSpace:
+def fit_lda(words: list[str], articles: Spill, settings: TopicSettings, seed: int) -> LdaEncoder:
     alpha = 1 / settings.count if settings.alpha == "auto" else float(settings.alpha)
     # Online updates assume a shuffled corpus, and real ones are sorted.
     order = np.random.RandomState(seed).permutation(np.flatnonzero(articles.lengths))
@@ -38,7 +38,7 @@ def fit_lda(words: list[str], articles: Spill, settings: TopicSettings, seed: in
             return gamma.astype(np.float64), evidence * weights.T
 
         def do_mstep(self, rho: float, other: LdaState, extra_pass: bool = False) -> None:
-            """gensim's, less what it computes for its log and its own E-step."""
+            """gensim's M-step, without what only its log and its own E-step need."""
             self.state.blend(rho, other)
             self.num_updates += 0 if extra_pass else other.numdocs
 
@@ -52,7 +52,7 @@ def fit_lda(words: list[str], articles: Spill, settings: TopicSettings, seed: in
         lda.offset = 2.0  # at the default of 1, the first update would replace the start outright
     with Progress("topics", passes * len(order)) as progress:
         lda.update(order, passes=passes)
-    return TopicSpace(lda.get_topics().astype(np.float32), _weights(lda.state), alpha)
+    return LdaEncoder(lda.get_topics().astype(np.float32), _weights(lda.state), alpha)
 
 
 def _weights(state: LdaState) -> np.ndarray:
@@ -61,5 +61,5 @@ def _weights(state: LdaState) -> np.ndarray:
 
 
 def _by_topics(rows: Callable[[slice], np.ndarray], topics: int) -> np.ndarray:
-    """`[topics, words]`, on every core. A topic's row does not depend on how they are shared out."""
+    """`[topics, words]`, on every core. The result does not depend on the number of threads."""
     return np.concatenate(map_ranges(lambda *ends: rows(slice(*ends)), topics, -(-topics // thread_count())))

@@ -7,25 +7,19 @@ import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 
 from ttn_fast.errors import InputError
 from ttn_fast.storage.artefact import Artefact
-from ttn_fast.text.tokens import Tokens
-from ttn_fast.text.topic_space import TopicSpace
-from ttn_fast.text.vector_space import DocumentSpace, SubwordSpace, VectorSpace, WordSpace
-from ttn_fast.text.vocabulary import Vocabulary
+from ttn_fast.text import TextEncoder, text_encoder
+from ttn_fast.text.tokens import TextBatch
+from ttn_fast.text.words import Vocabulary
+from ttn_fast.utils.log import logger
 
 _DESCRIPTION, _WORDS, _FORMS = "text_model.json", "words.txt", "forms.tsv"
-_SPACES: dict[str, Any] = {
-    "lda": TopicSpace,
-    "word2vec": WordSpace,
-    "glove": WordSpace,
-    "fasttext": SubwordSpace,
-    "doc2vec": DocumentSpace,
-}
+_TRIES_PER_EXAMPLE = 5
 
 
 def copy_text_model(targets: Artefact, folder: Path) -> None:
@@ -46,16 +40,19 @@ def require_text(model: Artefact) -> None:
         )
 
 
-def measure(model: Artefact) -> str:
-    """What texts and images are compared by: kl or cosine."""
-    return _SPACES[_description(model)["method"]].measure if has_text(model) else "kl"
+def metric(model: Artefact) -> str:
+    """What the text encoder of a MODEL or of TARGETS compares by. An imported model is one of the paper's: KL."""
+    return text_encoder(_description(model)["method"]).metric if has_text(model) else "kl"
 
 
 @dataclasses.dataclass(frozen=True)
 class TextModel:
+    """A fitted text encoder, with the vocabulary that turns texts into its input."""
+
     method: str
     vocabulary: Vocabulary
-    space: TopicSpace | VectorSpace
+    encoder: TextEncoder
+    _topic_words: dict[tuple[int, int], list[str]] = dataclasses.field(default_factory=dict, init=False)  # a cache
 
     @classmethod
     def of(cls, model: Artefact) -> Self:
@@ -66,10 +63,12 @@ class TextModel:
         mapped = partial(np.load, mmap_mode="c")
         arrays = {name: np.asarray(model.load(f"{name}.npy", mapped)) for name in stored["arrays"]}
         vocabulary = Vocabulary(stored["language"], frozenset(stored["stop_words"]), words, forms)
-        return cls(stored["method"], vocabulary, _SPACES[stored["method"]](**arrays, **stored["numbers"]))
+        return cls(stored["method"], vocabulary, text_encoder(stored["method"])(**arrays, **stored["numbers"]))
 
     def save(self, folder: Path) -> None:
-        values = {field.name: getattr(self.space, field.name) for field in dataclasses.fields(self.space)}
+        values = {
+            field.name: getattr(self.encoder, field.name) for field in dataclasses.fields(cast(Any, self.encoder))
+        }
         arrays = [name for name, value in values.items() if isinstance(value, np.ndarray)]
         for name in arrays:
             np.save(folder / f"{name}.npy", values.pop(name))
@@ -82,59 +81,64 @@ class TextModel:
         """Batches of vectors, and which of their texts have a known word."""
         from ttn_fast.text.tokeniser import Tokeniser
 
+        texts, strings = itertools.tee(texts)
         for tokens in Tokeniser(self.vocabulary.number).batches(texts):
-            yield self.space.embed(tokens), tokens.lengths > 0
+            batch = TextBatch(tokens, list(itertools.islice(strings, len(tokens.lengths))))
+            yield self.encoder.embed(batch), tokens.lengths > 0
 
     def embed_queries(self, texts: Sequence[str]) -> np.ndarray:
-        """A text with no known word is refused."""
+        """Unlike an article, a query with no known word is refused."""
         for text in texts:
             if not isinstance(text, str):
                 raise InputError(f"A text must be a string, not {type(text).__name__}: {text!r:.80}.")
-        tokens = self.vocabulary.tokens(texts)
-        self._require_words(texts, tokens)
-        if isinstance(self.space, SubwordSpace):
-            return self.space.embed_guessing(tokens, list(map(self.vocabulary.unknown, texts)))
-        return self.space.embed(tokens)
+        batch = TextBatch(self.vocabulary.tokens(texts), texts, list(map(self.vocabulary.unknown, texts)))
+        for text, known, unknown in zip(texts, batch.tokens.lengths, batch.unknown, strict=True):
+            if not known and not any(map(self.encoder.can_embed, unknown)):
+                raise self._no_known_word(text)
+        return self.encoder.embed(batch)
 
     def ignored(self, query: str) -> list[str]:
-        """Its forms that count for nothing, stop words aside."""
-        return [form for form in dict.fromkeys(self.vocabulary.unknown(query)) if not self._can_guess(form)]
+        """The query's words that the model does not know, stop words aside."""
+        return [form for form in dict.fromkeys(self.vocabulary.unknown(query)) if not self.encoder.can_embed(form)]
 
     def nearest_words(self, vector: np.ndarray, count: int = 10) -> list[str]:
-        return [self.vocabulary.words[word] for word in self.space.nearest_words(vector, count)]
+        return [self.vocabulary.words[word] for word in self.encoder.nearest_words(vector, count)]
 
     def topic_words(self, topic: int, count: int = 10) -> list[str]:
-        return self.nearest_words(np.eye(1, self.space.dimensions, topic, np.float32)[0], count)
+        if (topic, count) not in self._topic_words:
+            axis = np.eye(1, self.encoder.dimensions, topic, np.float32)[0]
+            self._topic_words[topic, count] = self.nearest_words(axis, count)
+        return self._topic_words[topic, count]
 
-    def _can_guess(self, form: str) -> bool:
-        return isinstance(self.space, SubwordSpace) and self.space.guess(form) is not None
+    def main_topics(self, vector: np.ndarray, count: int, words: int) -> list[dict[str, Any]]:
+        """The vector's `count` largest dimensions, each with its weight and its first `words` words."""
+        order = np.argsort(-vector, kind="stable")[:count].tolist()
+        return [{"topic": k, "weight": float(vector[k]), "words": self.topic_words(k, words)} for k in order]
 
-    def _require_words(self, texts: Sequence[str], tokens: Tokens) -> None:
-        for text, known in zip(texts, tokens.lengths, strict=True):
-            if known or any(map(self._can_guess, self.vocabulary.unknown(text))):
-                continue
-            unknown = ", ".join(self.ignored(text)[:20])
-            cause = f"does not know {unknown}" if unknown else "ignores stop words, numbers and single letters"
-            examples = dict.fromkeys(self.topic_words(topic, 1)[0] for topic in range(min(8, self.space.dimensions)))
-            raise InputError(
-                f"No known word in {text[:80]!r}: the model {cause}. "
-                f"Use words from its articles, such as {', '.join(examples)}."
-            )
+    def example_queries(self, pictures: Iterable[np.ndarray], count: int) -> list[str]:
+        """Queries that have something to find: the two words nearest to each of some pictures' `prob` vectors."""
+        examples, used = [], set[str]()
+        for vector in itertools.islice(pictures, _TRIES_PER_EXAMPLE * count):
+            if used.isdisjoint(words := self.nearest_words(vector.astype(np.float32), 2)):
+                examples.append(" ".join(words))
+                used.update(words)
+        return examples[:count]
+
+    def _no_known_word(self, text: str) -> InputError:
+        unknown = ", ".join(self.ignored(text)[:20])
+        cause = f"does not know {unknown}" if unknown else "ignores stop words, numbers and single letters"
+        examples = dict.fromkeys(self.topic_words(topic, 1)[0] for topic in range(min(8, self.encoder.dimensions)))
+        return InputError(
+            f"No known word in {text[:80]!r}: the model {cause}. "
+            f"Use words from its articles, such as {', '.join(examples)}."
+        )
+
+
+def warn_of_ignored(words: Sequence[str]) -> None:
+    if words:
+        logger.warning(f"Ignored, as the model does not know them: {', '.join(words[:20])}.")
 
 
 def _description(model: Artefact) -> dict[str, Any]:
     require_text(model)
     return json.loads(model.load(_DESCRIPTION, Path.read_bytes))
-
-
-_TRIES_FOR_EACH = 5
-
-
-def example_queries(text_model: TextModel, pictures: Iterable[np.ndarray], count: int) -> list[str]:
-    """Two words for each of the first pictures, by their `prob`, so that each query has something to find."""
-    examples, used = [], set[str]()
-    for vector in itertools.islice(pictures, _TRIES_FOR_EACH * count):
-        if used.isdisjoint(words := text_model.nearest_words(vector.astype(np.float32), 2)):
-            examples.append(" ".join(words))
-            used.update(words)
-    return examples[:count]

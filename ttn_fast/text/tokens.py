@@ -1,14 +1,20 @@
-"""A batch of texts as word numbers: in order, or counted."""
+"""Texts as word numbers: a batch in memory, its word counts, and a whole corpus in a scratch file."""
 
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple, Self
+import threading
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import IO, NamedTuple, Self
 
 import numpy as np
 
 from ttn_fast.kernels.simd import LANES, fma, kernel, load, splat, store
 from ttn_fast.utils.parallel import map_ranges, thread_count
 
-_FEWEST_ROWS = 256  # for a thread to take
+_FEWEST_ROWS = 256  # that are worth a thread
+_BATCH_WORDS, _BATCH_TEXTS = 2**20, 4096
 
 
 class Counts(NamedTuple):
@@ -51,7 +57,7 @@ class Tokens(NamedTuple):
         return Tokens(np.searchsorted(kept, self.starts), words[kept])
 
     def counted(self) -> Counts:
-        """Each text's words, in the order of their first use."""
+        """Each text's distinct words, in the order of their first use, with their counts."""
         return Counts(*_count(self.starts, self.words, np.zeros(self.words.max(initial=0) + 1, np.int32)))
 
 
@@ -92,3 +98,53 @@ def _multiply(
                 c = fma(count, load(matrix, at + 2 * LANES, left - 2 * LANES), c)
             for part, total in enumerate((a, b, c)):
                 store(product, row * width + column + part * LANES, left - part * LANES, total)
+
+
+class TextBatch(NamedTuple):
+    """What a text encoder is given."""
+
+    tokens: Tokens  # the words that the vocabulary knows
+    strings: Iterable[str]  # the texts as written, for an encoder with its own tokeniser. Read all of them or none
+    unknown: Sequence[Sequence[str]] = ()  # only for queries: each one's words that the vocabulary lacks
+
+
+class Spill:
+    """Rows of int32 in a scratch file. They are read, not mapped, so that only the requested ones take memory."""
+
+    def __init__(self, file: IO[bytes], batches: Iterable[Tokens]) -> None:
+        self._file, self._lock, starts = file, threading.Lock(), array("q", [0])
+        for batch in batches:
+            file.write(batch.words.data)
+            starts.frombytes((starts[-1] + batch.starts[1:]).tobytes())
+        self._starts = np.asarray(starts)
+        self.lengths: np.ndarray = np.diff(self._starts)
+
+    def take(self, rows: Iterable[int]) -> Tokens:
+        rows = np.fromiter(rows, np.int64)
+        starts = np.concatenate([[0], np.cumsum(self.lengths[rows])])
+        taken = Tokens(starts, np.empty(starts[-1], np.int32))
+        for row, words in zip(rows, taken.texts(), strict=True):
+            self._read(self._starts[row], words)
+        return taken
+
+    def batches(self) -> Iterator[Tokens]:
+        """Every row, in order."""
+        first = 0
+        while first < len(self.lengths):
+            starts = self._starts[first : first + _BATCH_TEXTS + 1] - self._starts[first]
+            starts = starts[: np.searchsorted(starts, _BATCH_WORDS) + 1]
+            self._read(self._starts[first], words := np.empty(starts[-1], np.int32))
+            yield Tokens(starts, words)
+            first += len(starts) - 1
+
+    def _read(self, start: int, words: np.ndarray) -> None:
+        with self._lock:
+            self._file.seek(start * words.itemsize)
+            self._file.readinto(words.data)  # type: ignore[attr-defined]
+
+
+@contextmanager
+def spilled(batches: Iterable[Tokens], folder: Path | None) -> Iterator[Spill]:
+    """Writes the batches to a file without a name, so that not even a kill leaves it behind."""
+    with TemporaryFile(dir=folder) as file:
+        yield Spill(file, batches)

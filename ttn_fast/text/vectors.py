@@ -1,4 +1,4 @@
-"""Fitting word and document vectors, and placing them so that a network can learn them."""
+"""Fitting word and document vectors, and centring them so that a network can learn them."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -15,48 +15,50 @@ from threadpoolctl import threadpool_limits
 
 from ttn_fast.config.settings import TopicSettings
 from ttn_fast.text import document_vectors
-from ttn_fast.text.glove import fit_glove
-from ttn_fast.text.spill import Spill
-from ttn_fast.text.vector_space import (
+from ttn_fast.text.encoders import (
     LONGEST_SUBWORD,
     SHORTEST_SUBWORD,
-    DocumentSpace,
-    SubwordSpace,
-    VectorSpace,
-    WordSpace,
+    Doc2VecEncoder,
+    FastTextEncoder,
+    VectorEncoder,
+    WordVectorEncoder,
     subwords_of,
     unit,
 )
+from ttn_fast.text.glove import fit_glove
+from ttn_fast.text.tokens import Spill
 from ttn_fast.utils.log import Progress
 
-_WORDS_TO_SEE = 5_000_000  # what `auto` passes aims at
+_WORDS_TO_SEE = 5_000_000  # topics.passes=auto reads about this many
 _BUCKETS_PER_WORD, _SUBWORDS_KEPT = 20, 2**17
-_ARTICLES_TO_PLACE_BY, _TURNS = 2000, 30
+_ARTICLES_TO_CENTRE_ON, _ROTATION_STEPS = 2000, 30
 
 
 def fit_vectors(
     words: list[str], articles: Spill, settings: TopicSettings, seed: int, scratch: Path | None
-) -> VectorSpace:
+) -> VectorEncoder:
     counts = sum(np.bincount(batch.words, minlength=len(words)) for batch in articles.batches())
     passes, size = _passes(settings, int(articles.lengths.sum())), settings.count
-    unplaced = np.asarray(counts), np.zeros(size, np.float32), np.eye(size, dtype=np.float32)
+    uncentred = np.asarray(counts), np.zeros(size, np.float32), np.eye(size, dtype=np.float32)
     # gensim's threads race for the weights, so only one gives the same result twice.
     options: dict[str, Any] = {"vector_size": size, "epochs": passes, "seed": seed, "workers": 1, "min_count": 1}
-    space: VectorSpace
+    encoder: VectorEncoder
     with threadpool_limits(1):
         if settings.method == "glove":
-            space = WordSpace(unit(fit_glove(len(words), articles, size, passes, seed, scratch)), *unplaced)
+            encoder = WordVectorEncoder(unit(fit_glove(len(words), articles, size, passes, seed, scratch)), *uncentred)
         elif settings.method == "word2vec":
-            space = WordSpace(unit(_train(Word2Vec(sg=1, **options), words, articles).wv[words]), *unplaced)
+            encoder = WordVectorEncoder(unit(_train(Word2Vec(sg=1, **options), words, articles).wv[words]), *uncentred)
         elif settings.method == "fasttext":
             sizes = {"min_n": SHORTEST_SUBWORD, "max_n": LONGEST_SUBWORD, "bucket": _BUCKETS_PER_WORD * len(words)}
             vectors = _train(FastText(sg=1, **sizes, **options), words, articles).wv
-            space = SubwordSpace(unit(vectors[words]), *unplaced, *_shared_subwords(words, vectors.vectors_ngrams))
+            encoder = FastTextEncoder(
+                unit(vectors[words]), *uncentred, *_shared_subwords(words, vectors.vectors_ngrams)
+            )
         else:
             options |= {"negative": document_vectors.NEGATIVES, "alpha": document_vectors.RATE, "sample": 0}
             model = _train(Doc2Vec(dm=0, **options), words, articles)
-            space = DocumentSpace(model.syn1neg[list(map(model.wv.get_index, words))], *unplaced)
-        return _placed(space, articles, seed)
+            encoder = Doc2VecEncoder(model.syn1neg[list(map(model.wv.get_index, words))], *uncentred)
+        return _centred(encoder, articles, seed)
 
 
 def _passes(settings: TopicSettings, words: int) -> int:
@@ -101,15 +103,15 @@ def _shared_subwords(words: list[str], buckets: np.ndarray) -> tuple[np.ndarray,
     return np.array(subwords, f"U{LONGEST_SUBWORD}"), buckets[rows].astype(np.float16)
 
 
-def _placed(space: VectorSpace, articles: Spill, seed: int) -> VectorSpace:
-    """Centred on the articles' mean, and turned so that each axis points at a cluster of them.
+def _centred(encoder: VectorEncoder, articles: Spill, seed: int) -> VectorEncoder:
+    """Centred on the articles' mean, and rotated so that each axis points at a cluster of them.
 
-    Uncentred, all articles would have nearly one target. Turning changes no cosine, but gives each axis a subject.
+    Uncentred, all articles would have nearly one target. Rotating changes no cosine, but gives each axis a subject.
     """
-    sample = np.random.default_rng(seed).permutation(np.flatnonzero(articles.lengths))[:_ARTICLES_TO_PLACE_BY]
-    raw = space.raw(articles.take(sample))
-    directions, rotation = unit(raw - raw.mean(axis=0)), space.rotation
-    for _ in range(_TURNS):  # each raises the sum of the positive coordinates' cubes
+    sample = np.random.default_rng(seed).permutation(np.flatnonzero(articles.lengths))[:_ARTICLES_TO_CENTRE_ON]
+    raw = encoder.raw(articles.take(sample))
+    directions, rotation = unit(raw - raw.mean(axis=0)), encoder.rotation
+    for _ in range(_ROTATION_STEPS):  # each raises the sum of the positive coordinates' cubes
         left, _, right = np.linalg.svd(directions.T @ np.maximum(directions @ rotation, 0) ** 2)
         rotation = left @ right
-    return replace(space, centre=raw.mean(axis=0), rotation=rotation)
+    return replace(encoder, centre=raw.mean(axis=0), rotation=rotation)

@@ -1,13 +1,20 @@
-"""The paper's text cleaning: drop punctuation and stop words, and lemmatise."""
+"""The paper's text cleaning: split a text into forms, drop stop words, lemmatise, and look up in a vocabulary.
 
+A form is a word as written, in lower case, such as "boats". A word is its lemma: "boat".
+"""
+
+import bisect
 import functools
 import itertools
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Set
+from dataclasses import dataclass
+from functools import cached_property
 from importlib import resources
 
 from ttn_fast.errors import InputError
+from ttn_fast.text.tokens import Tokens
 
 _ASCII_WORD = re.compile(r"[a-z]{2,}")
 _HAN = "\u3005\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U000323af"
@@ -109,3 +116,33 @@ def likelier_language(texts: Iterable[str], language: str) -> str | None:
         return None
     best = max(LANGUAGE_MAPPING, key=share)
     return best if share(best) > 0.15 + share(language) else None
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """The words that a model knows, and the forms that count as each."""
+
+    language: str
+    stop_words: frozenset[str]
+    words: list[str]
+    # "form<tab>number" for every form that the corpus had of these words, so that a new lemmatiser cannot change
+    # what they mean. They are sorted and searched as they are: a dict of a million takes too long to build.
+    forms: list[str]
+
+    def number(self, form: str) -> int | None:
+        place = bisect.bisect(self.forms, key := f"{form}\t")
+        if place < len(self.forms) and self.forms[place].startswith(key):
+            return int(self.forms[place].removeprefix(key))
+        return self._numbers.get(lemma(form, self.language, self.stop_words) or "")
+
+    def unknown(self, text: str) -> list[str]:
+        """The forms that are neither known nor stop words, as often as they occur."""
+        return [form for form in split_forms(text) if form not in self.stop_words and self.number(form) is None]
+
+    def tokens(self, texts: Iterable[str]) -> Tokens:
+        """For a few texts. `Tokeniser` gives the same for many."""
+        return Tokens.of([[word for word in map(self.number, split_forms(text)) if word is not None] for text in texts])
+
+    @cached_property
+    def _numbers(self) -> dict[str, int]:
+        return {word: number for number, word in enumerate(self.words)}

@@ -7,11 +7,9 @@ from torchvision.ops import box_iou
 from ttn_fast.config.settings import CAFFENETS, DetectSettings, ModelSettings
 from ttn_fast.data.sampler import SampleStream
 from ttn_fast.evaluate.datasets.voc import Voc
-from ttn_fast.evaluate.detection.batches import DetectionTask, sample_regions, scaled_image
-from ttn_fast.evaluate.detection.boxes import moved, offsets_between
-from ttn_fast.evaluate.detection.detector import Detector, detection_loss
-from ttn_fast.evaluate.detection.proposals import from_mat
-from ttn_fast.evaluate.detection.scenes import Objects, read_scenes
+from ttn_fast.evaluate.detection.boxes import Objects, moved, offsets_between
+from ttn_fast.evaluate.detection.detector import DetectionTask, Detector, detection_loss, sample_regions, scaled_image
+from ttn_fast.evaluate.detection.scenes import from_mat, read_scenes
 from ttn_fast.evaluate.detection.task import PROTOCOL
 from ttn_fast.kernels.crop_flip_normalise import MEAN_BGR
 from ttn_fast.models.caffenet import CaffeNet

@@ -7,9 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from ttn_fast.evaluate.detection.boxes import from_voc
-from ttn_fast.evaluate.detection.precision import Detections, detection_ap, proposal_recall
-from ttn_fast.evaluate.detection.scenes import Objects
+from ttn_fast.evaluate.detection.boxes import Detections, Objects, detection_ap, from_voc, proposal_recall
 
 A, B, C, NOWHERE = (1, 1, 10, 10), (21, 1, 30, 10), (41, 1, 50, 10), (71, 71, 80, 80)
 

@@ -9,9 +9,8 @@ from drawn_voc import HEIGHT, WIDTH, annotation, draw_voc, save_proposals
 from scipy.io import savemat
 
 from ttn_fast.evaluate.datasets.voc import Voc
-from ttn_fast.evaluate.detection import proposals
-from ttn_fast.evaluate.detection.precision import proposal_recall
-from ttn_fast.evaluate.detection.scenes import read_objects, read_scenes
+from ttn_fast.evaluate.detection.boxes import proposal_recall
+from ttn_fast.evaluate.detection.scenes import from_mat, read_objects, read_scenes, searched
 
 SHORT = ["--set=detect.short_side=96", "--set=train.optimizer=muon", "--set=train.learning_rate=0.02"]
 
@@ -83,23 +82,23 @@ def test_mat_files_count_from_one_with_y_first_and_follow_their_names(voc, tmp_p
     scenes, cells = scenes_of(voc)[:2], np.empty((2, 1), object)
     cells[:, 0] = np.array([[2, 3, 50, 120], [1, 1, 1, 1]]), np.array([[1, 1, HEIGHT, WIDTH]])
     savemat(tmp_path / "a.mat", {"boxes": cells, "images": np.array(["000101", "000100"], object)})
-    found = [boxes.tolist() for boxes in proposals.from_mat(tmp_path / "a.mat", scenes)]
+    found = [boxes.tolist() for boxes in from_mat(tmp_path / "a.mat", scenes)]
     assert found == [[[0, 0, WIDTH, HEIGHT]], [[2, 1, 120, 50], [0, 0, 1, 1]]]
 
 
 def test_selective_search_finds_the_objects_and_is_cached(voc, tmp_path, monkeypatch):
     pytest.importorskip("cv2.ximgproc", reason="the `detect` extra is not installed")
-    monkeypatch.setattr(proposals, "_LONGEST", 100)  # so that the boxes are scaled back
+    monkeypatch.setattr("ttn_fast.evaluate.detection.scenes._LONGEST", 100)  # so that the boxes are scaled back
     scenes = scenes_of(voc)[:3]
-    first = proposals.searched(scenes, tmp_path)
+    first = searched(scenes, tmp_path)
     assert proposal_recall(first, [scene.objects for scene in scenes]) == 100
     assert first[0].amax(0)[2:].tolist() == [WIDTH, HEIGHT]
     cut_off, flipped, _ = tmp_path.glob("proposals-*/*.npy")
     cut_off.write_bytes(b"cut off")
     flipped.write_bytes((content := flipped.read_bytes())[:139] + bytes([content[139] ^ 1]) + content[140:])
-    assert all(map(torch.equal, proposals.searched(scenes, tmp_path), first))
-    monkeypatch.setattr(proposals, "_selective_search", None)
-    assert all(map(torch.equal, proposals.searched(scenes, tmp_path), first))
+    assert all(map(torch.equal, searched(scenes, tmp_path), first))
+    monkeypatch.setattr("ttn_fast.evaluate.detection.scenes._selective_search", None)
+    assert all(map(torch.equal, searched(scenes, tmp_path), first))
 
 
 def test_without_the_contrib_build_it_says_what_to_install(ttn, work, voc, tmp_path, monkeypatch):

@@ -10,8 +10,12 @@ from matplotlib.ticker import MaxNLocator
 from ttn_fast.apps.report.run import NotApplicable, Run
 from ttn_fast.corpus.store import DROP_LOG
 from ttn_fast.errors import InputError
+from ttn_fast.models.bundle import RUN
+from ttn_fast.storage.artefact import read_sealed
+from ttn_fast.storage.output import Plan
 
 _MOST_POINTS = 400
+_EXAMPLES, _LINES_FOR_EXAMPLES = 3, 200_000
 _CHARTS = {
     "Loss": {"loss": "training", "held_out_loss": "held out"},
     "Images a second": {"images_per_second": ""},
@@ -32,6 +36,12 @@ class Chart(NamedTuple):
 def curves(run: Run) -> list[Chart]:
     if not (path := run.model.path / "metrics.jsonl").exists():
         raise NotApplicable("The model's folder holds no training log.")
+    if (record_file := run.model.path / RUN).exists():
+        started = read_sealed(record_file, "Restore it, or delete it.")
+        if Plan(started["settings"], started["inputs"]).differences(Plan.of(run.model)):
+            raise NotApplicable(
+                "The curves are not available: the folder's training log is of a later, unfinished run."
+            )
     points: dict[str, list[tuple[float, float]]] = {key: [] for keys in _CHARTS.values() for key in keys}
     with path.open("rb") as lines:
         try:
@@ -60,9 +70,6 @@ def ticks(low: float, high: float) -> list[float]:
 def _thinned(points: list[tuple[float, float]]) -> list[list[float]]:
     """A long log as the means of runs of its points."""
     return [run.mean(axis=0).tolist() for run in np.array_split(np.array(points), min(len(points), _MOST_POINTS))]
-
-
-_EXAMPLES, _LINES_FOR_EXAMPLES = 3, 200_000
 
 
 class Drop(NamedTuple):

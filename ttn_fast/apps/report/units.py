@@ -10,8 +10,7 @@ from PIL import Image
 from scipy.ndimage import gaussian_filter
 from torch import nn
 
-from ttn_fast.apps.report.run import NotApplicable, Run
-from ttn_fast.apps.report.sample import Picture, Sample, as_jpeg, largest
+from ttn_fast.apps.report.run import NotApplicable, Picture, Run, Sample, as_jpeg, largest
 from ttn_fast.index.encoder import Encoder
 from ttn_fast.index.entries import Entry
 from ttn_fast.index.model import refuse_unusable

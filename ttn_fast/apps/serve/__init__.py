@@ -27,7 +27,16 @@ def serve_index(
     device: str = "auto",
     on_ready: Callable[[dict[str, Any]], object] = lambda started: logger.info(f"Serving at {started['url']}"),
 ) -> None:
-    """Serve a search page until interrupted. `on_ready` is given what `--json` prints, once requests can be made."""
+    """Serve a search page and its JSON API. It returns only when it is interrupted.
+
+    Args:
+        index, device: As for `Searcher`.
+        host, port: Where to listen. Port 0 takes any free one. There is no login.
+        allow_hosts: Host names to answer to, besides `localhost` and addresses.
+        on_ready: Called with the `url` and the number of `images`, once requests can be made.
+    Example:
+        >>> ttn_fast.serve_index("out/index", port=8080)
+    """
     names = [allow_hosts] if isinstance(allow_hosts, str) else list(allow_hosts)
     for name in names:
         if not name or set(name) & set(":/*"):

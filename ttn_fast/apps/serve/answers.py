@@ -1,15 +1,15 @@
 """What the API says about an index. Only the columns named here leave the server."""
 
 import io
-from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
+from ttn_fast.index.backends import backend
 from ttn_fast.index.format import OpenIndex
 from ttn_fast.index.originals import row_picture
 from ttn_fast.index.searcher import Answer, Searcher
-from ttn_fast.text.text_model import example_queries, has_text
+from ttn_fast.text.text_model import has_text
 from ttn_fast.utils.files import storable
 
 _COLUMNS = ("row", "name", "distance", "title", "url", "image_url", "license", "artist", "time")
@@ -18,7 +18,7 @@ _TOPICS, _LEAST_WEIGHT, _WORDS_OF_A_TOPIC, _NEAREST_WORDS, _EXAMPLES = 4, 0.03, 
 
 
 class Answers:
-    """Making it runs a first query, so that no visitor waits for the index to load."""
+    """Its constructor runs a first query, so that no visitor waits for the index to load."""
 
     def __init__(self, index: OpenIndex, device: str) -> None:
         self.index, self.searcher = index, Searcher(index, device=device)
@@ -27,9 +27,8 @@ class Answers:
         self._text_model = None if self._why_no_text else index.text_model
         self._examples: list[str] = []
         if self._text_model:
-            self._topic_words = cache(partial(self._text_model.topic_words, count=_WORDS_OF_A_TOPIC))
             pictures = (index.vectors["images", "prob"][row] for row in self._random_rows(100))
-            self._examples = example_queries(self._text_model, pictures, _EXAMPLES)
+            self._examples = self._text_model.example_queries(pictures, _EXAMPLES)
         self.searcher.by_row(0)
         for text in self._examples[:1]:
             self.searcher.by_text(text)
@@ -49,17 +48,17 @@ class Answers:
 
     def sample(self, count: int) -> dict[str, Any]:
         """The same random rows each time, so that a larger `count` only adds to them."""
-        rows = self._random_rows(count)
-        return {"results": [_public(row) for row in self.index.rows(rows)]}
+        return {"results": [_public(row) for row in self.index.rows(self._random_rows(count))]}
 
     def described(self, answer: Answer, query_row: dict[str, Any] | None = None) -> dict[str, Any]:
-        """With the query's place in the text model told in words."""
+        """A search's answer for the page, which also shows the query's main topics or nearest words."""
         query: dict[str, Any] = _public(query_row or {}) | {"ignored": answer.get("ignored", [])}
         query |= {"topics": [], "words": []}
         if self._text_model and "topics" in answer:
             weights = np.array(answer["topics"], np.float32)
-            if answer["measure"] == "kl":
-                query["topics"] = self._main_topics(weights)
+            if backend(answer["measure"]).compares_distributions:
+                first, *others = self._text_model.main_topics(weights, _TOPICS, _WORDS_OF_A_TOPIC)
+                query["topics"] = [first, *(topic for topic in others if topic["weight"] >= _LEAST_WEIGHT)]
             else:
                 query["words"] = self._text_model.nearest_words(weights, _NEAREST_WORDS)
         results = [_public(row) for row in answer["results"]]
@@ -69,14 +68,6 @@ class Answers:
         picture = row_picture(self.index.path, self.index.rows([row])[0], _THUMBNAIL)
         picture.save(jpeg := io.BytesIO(), "JPEG", quality=85, comment=b"")
         return jpeg.getvalue()
-
-    def _main_topics(self, weights: np.ndarray) -> list[dict[str, Any]]:
-        order = np.argsort(-weights, kind="stable")[:_TOPICS].tolist()
-        return [
-            {"topic": topic, "weight": float(weights[topic]), "words": self._topic_words(topic)}
-            for topic in order
-            if topic == order[0] or weights[topic] >= _LEAST_WEIGHT
-        ]
 
     def _random_rows(self, count: int) -> list[int]:
         total, random, rows = self.index.count(), np.random.default_rng(0), dict[int, None]()

@@ -1,20 +1,22 @@
-"""The routes, and the limits on what a request may ask. See docs/pages.md and docs/limits.md."""
+"""The routes, and the limits on who may ask what. See docs/pages.md and docs/limits.md."""
 
 from collections.abc import Iterable
 from functools import partial
+from ipaddress import ip_address
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from anyio import CapacityLimiter, to_thread
 from starlette.applications import Starlette
+from starlette.datastructures import Headers, MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import FileResponse, JSONResponse, Response
 from starlette.routing import Route
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ttn_fast.apps.serve.answers import Answers
-from ttn_fast.apps.serve.guard import Guard
 from ttn_fast.errors import InputError
 from ttn_fast.utils.files import storable
 from ttn_fast.utils.parallel import thread_count
@@ -27,6 +29,16 @@ _FILES = {  # with their types, which Windows would look up in its registry
     "/page.css": ("page.css", "text/css"),
     "/page.js": ("page.js", "text/javascript"),
     "/icon.svg": ("icon.svg", "image/svg+xml"),
+}
+_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' blob:; connect-src 'self'; "
+        "base-uri 'none'; form-action 'self'; frame-ancestors 'none'; require-trusted-types-for 'script'"
+    ),
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Referrer-Policy": "no-referrer",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-cache",  # the same port may serve another index tomorrow
 }
 
 
@@ -123,3 +135,34 @@ def _refusal(_: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         return JSONResponse({"error": storable(error.detail)}, error.status_code, error.headers)
     return JSONResponse({"error": storable(str(error))}, 400)
+
+
+class Guard:
+    """Middleware that keeps other sites out of the server, and the page away from other sites."""
+
+    def __init__(self, app: ASGIApp, names: Iterable[str]) -> None:
+        self._app, self._names = app, {"localhost", *(name.lower() for name in names)}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_with_headers(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                MutableHeaders(scope=message).update(_HEADERS)
+            await send(message)
+
+        why = self._objection(scope["path"], Headers(scope=scope))
+        await (JSONResponse({"error": why}, 403) if why else self._app)(scope, receive, send_with_headers)
+
+    def _objection(self, path: str, headers: Headers) -> str | None:
+        if not self._is_own(headers.get("host", "")):
+            return "This server does not answer to that host name. Start it with --allow-host NAME."
+        if path != "/" and headers.get("sec-fetch-site") in ("cross-site", "same-site"):
+            return "Another site may link to the search page, but not use its API or its pictures."
+        return None
+
+    def _is_own(self, host: str) -> bool:
+        """Any site can point a name of its own at this machine (DNS rebinding). It cannot do so with an address."""
+        try:
+            name = urlsplit(f"//{host}").hostname or ""
+            return name in self._names or bool(ip_address(name))
+        except ValueError:
+            return False

@@ -44,7 +44,7 @@ class Folder:
 
 
 def _content(file: Path) -> str:
-    with suppress(OSError):  # it is named when its features are needed
+    with suppress(OSError):  # an unreadable file is reported later, when its features are extracted
         if file.is_file():
             return content_hash(file)
     return str(file)

@@ -11,15 +11,18 @@ from ttn_fast.config.settings import DetectSettings, TrainSettings
 from ttn_fast.data.sampler import SampleStream
 from ttn_fast.errors import InputError
 from ttn_fast.evaluate.datasets.voc import Voc
-from ttn_fast.evaluate.detection.batches import AHEAD, DetectionTask, scaled_image
-from ttn_fast.evaluate.detection.detector import NMS_OVERLAP, Detector, detection_loss
-from ttn_fast.evaluate.detection.precision import detection_ap, proposal_recall
-from ttn_fast.evaluate.detection.proposals import find_mat_files, from_mat, searched
-from ttn_fast.evaluate.detection.scenes import Scene, read_scenes
-from ttn_fast.evaluate.overlap import Overlap
-from ttn_fast.evaluate.pictures import Pictures
-from ttn_fast.evaluate.result import Result
-from ttn_fast.evaluate.tuner import Tuner
+from ttn_fast.evaluate.detection.boxes import detection_ap, proposal_recall
+from ttn_fast.evaluate.detection.detector import (
+    AHEAD,
+    NMS_OVERLAP,
+    DetectionTask,
+    Detector,
+    detection_loss,
+    scaled_image,
+)
+from ttn_fast.evaluate.detection.scenes import Scene, find_mat_files, from_mat, read_scenes, searched
+from ttn_fast.evaluate.features import Pictures
+from ttn_fast.evaluate.tuner import Tuner, voc_scores
 from ttn_fast.utils.devices import naming_what_to_lower, restoring_torch_settings, tune_process
 from ttn_fast.utils.files import PathLike
 from ttn_fast.utils.log import Progress
@@ -43,7 +46,11 @@ def evaluate_voc_detect(
 ) -> dict[str, Any]:
     """Train Fast R-CNN on VOC 2007's trainval, and score it on test. The same call resumes.
 
-    `proposals` is the folder of Fast R-CNN's .mat files. Without it, selective search finds them.
+    `proposals` is the folder of Fast R-CNN's .mat files. Without it, selective search finds them. The other
+    arguments and the result are those of `evaluate_voc_finetune`.
+
+    Example:
+        >>> ttn_fast.evaluate_voc_detect("out/model", "VOCdevkit")["map"]["detection"]
     """
     voc, tuner = Voc(data), Tuner(model, [PROTOCOL, DetectSettings()], settings, device, seed, cache)
     detect, mat_files = DetectSettings().changed(tuner.settings), proposals and find_mat_files(proposals)
@@ -79,27 +86,22 @@ def evaluate_voc_detect(
 
     truth, column = [scene.objects for scene in test], "detection"
     own, scratch = precisions(False), precisions(True) if untrained else None
-    report, recall = tuner.report(), proposal_recall(test_boxes, truth)
-    report["details"]["proposal_recall"] = round(recall, 2)
-    report["notes"].append(f"The proposals cover {recall:.1f}% of the test objects.")
-    report["notes"] += Overlap(tuner.model).count(Pictures.of_files([scene.file for scene in train + test]), cache)
-    if unused := len(train) - len(rows):
-        report["notes"].append(f"Not trained on, as they have only difficult objects or none: {unused:,} pictures.")
-    return Result(
+    recall, unused = proposal_recall(test_boxes, truth), len(train) - len(rows)
+    source = ".mat files" if mat_files else "selective search"
+    notes = [f"The proposals cover {recall:.1f}% of the test objects."]
+    notes += [f"Not trained on, as they have only difficult objects or none: {unused:,} pictures."] if unused else []
+    return tuner.result(
+        Pictures.of_files([scene.file for scene in train + test]),
+        details={"proposal_recall": round(recall, 2)},
+        notes=notes,
+        **voc_scores(column, voc.classes, own, scratch),
         task="voc-detect",
-        metric="map",
-        scores={column: float(np.nanmean(own))},
-        untrained={column: float(np.nanmean(scratch))} if scratch else None,
-        per_class={name: {column: score} for name, score in zip(voc.classes, own, strict=True)},
         paper={"Wikipedia": {column: 44.3}, "ImageCLEF": {column: 43.0}, "from scratch": {column: 40.7}},
         is_official=all(split.is_official for split in splits),
         data={"classes": len(voc.classes), "trainval pictures": len(train), "test pictures": len(test)},
-        protocol=(
-            f"Fast R-CNN trained on trainval, with proposals from {'.mat files' if mat_files else 'selective search'}; "
-            f"NMS at {NMS_OVERLAP}; 11-point AP at an overlap of 0.5, without difficult objects."
-        ),
-        **report,
-    ).as_json()
+        protocol=f"Fast R-CNN trained on trainval, with proposals from {source}; "
+        f"NMS at {NMS_OVERLAP}; 11-point AP at an overlap of 0.5, without difficult objects.",
+    )
 
 
 def _fingerprint(scenes: Sequence[Scene], proposals: Sequence[Tensor]) -> str:

@@ -96,7 +96,7 @@ function card(row, kind, measure) {
   fill($(".licence", item), row.license);
   $(".source", item).hidden = !linkOut($(".source", item), row.image_url);
   fill($("data", item), row.distance?.toFixed(2));
-  $("data", item).title = measure === "kl" ? "KL divergence" : "1 − cosine";
+  $("data", item).title = { kl: "KL divergence", cosine: "1 − cosine" }[measure] ?? measure;
   if (kind === "articles") {
     $(".picture", item).remove();
     linkIn($(".illustrate", item), { row: row.row, of: "articles" });
