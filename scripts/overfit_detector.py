@@ -7,7 +7,7 @@ import click
 
 import ttn_fast
 from ttn_fast.cli import shared
-from ttn_fast.evaluate.datasets.voc import Voc
+from ttn_fast.evaluate.datasets import Voc
 from ttn_fast.evaluate.result import table
 
 

@@ -11,10 +11,7 @@ from table1 import table1
 
 from ttn_fast.config import parse_assignment
 from ttn_fast.config.recipes import SIX_LAYER
-from ttn_fast.evaluate.datasets.stl10 import Stl10
-from ttn_fast.evaluate.datasets.sun397 import Sun397
-from ttn_fast.evaluate.datasets.voc import Voc
-from ttn_fast.evaluate.datasets.wikipedia import Wikipedia
+from ttn_fast.evaluate.datasets import Stl10, Sun397, Voc, Wikipedia
 from ttn_fast.evaluate.result import table
 from ttn_fast.utils.log import logger
 

@@ -5,11 +5,7 @@ import numpy as np
 import pytest
 
 from ttn_fast.errors import InputError
-from ttn_fast.evaluate.datasets.folder import Folder
-from ttn_fast.evaluate.datasets.stl10 import Stl10
-from ttn_fast.evaluate.datasets.sun397 import Sun397
-from ttn_fast.evaluate.datasets.voc import Voc
-from ttn_fast.evaluate.datasets.wikipedia import LIST, Wikipedia, read_list
+from ttn_fast.evaluate.datasets import WIKIPEDIA_LIST, Folder, Stl10, Sun397, Voc, Wikipedia, read_wikipedia_list
 from ttn_fast.evaluate.metrics import retrieval_map
 
 
@@ -66,7 +62,7 @@ def test_a_folder_counts_what_is_no_picture_and_takes_pictures_by_any_name(tmp_p
 
 
 def test_random_scores_on_the_official_wikipedia_list_are_near_eleven(data):
-    *_, labels = read_list(data / "formats/rasiwasia" / LIST)
+    *_, labels = read_wikipedia_list(data / "formats/rasiwasia" / WIKIPEDIA_LIST)
     found = retrieval_map(np.random.default_rng(0).random((693, 693)), labels, labels)
     # A random ranking's expected AP, with r of n relevant, is (r - 1) / (n - 1) + H(n) · (n - r) / (n · (n - 1)).
     n, r, harmonic = len(labels), np.bincount(labels)[labels], (1 / np.arange(1, 694)).sum()
@@ -77,7 +73,7 @@ def test_random_scores_on_the_official_wikipedia_list_are_near_eleven(data):
 def test_the_real_wikipedia_texts_are_read(data, tmp_path):
     texts = sorted(shutil.copytree(data / "formats/rasiwasia/texts", tmp_path / "texts").iterdir())
     layouts.saved(tmp_path / "images/art/a.jpg", "sea", 0)
-    layouts.write_lines(tmp_path / LIST, (f"{text.stem}\ta\t1" for text in texts))
+    layouts.write_lines(tmp_path / WIKIPEDIA_LIST, (f"{text.stem}\ta\t1" for text in texts))
     assert [len(text) > 200 and "<" not in text for text in Wikipedia(tmp_path).texts] == [True] * 3
 
 
@@ -124,7 +120,7 @@ def renamed(**names):
         ("wikipedia", removed("images/*/i0-0.jpg"), ["i0-0.jpg"]),
         ("wikipedia", written("images/sea/i0-0.jpg", b""), ["1 of the 18", "i0-0.jpg"]),
         ("wikipedia", written("texts/t0-0.xml", b"<text>cut"), ["t0-0.xml", "no whole <text>"]),
-        ("wikipedia", edited(LIST, b"\t1\n", b"\n"), ["line 1", "class's number"]),
+        ("wikipedia", edited(WIKIPEDIA_LIST, b"\t1\n", b"\n"), ["line 1", "class's number"]),
         ("folder", removed("sea", "space"), ["two or more classes", "Found city/"]),
         ("folder", renamed(sea="train", space="val", city="test"), ["which are splits"]),
         ("folder", removed("sea/[1-4].jpg"), ["one of sea"]),

@@ -7,7 +7,7 @@ import torch
 
 import ttn_fast
 from ttn_fast.evaluate import features
-from ttn_fast.evaluate.datasets.stl10 import Stl10
+from ttn_fast.evaluate.datasets import Stl10
 from ttn_fast.evaluate.features import Pictures, extract
 from ttn_fast.storage.artefact import Artefact
 

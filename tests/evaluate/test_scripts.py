@@ -9,7 +9,7 @@ from PIL import Image
 from tiny import TINY_FLAGS
 
 import ttn_fast
-from ttn_fast.evaluate.datasets import voc as voc_set
+from ttn_fast.evaluate import datasets
 
 
 @pytest.fixture
@@ -47,8 +47,8 @@ def test_table1_and_the_sweep_share_a_model_and_repeat_nothing(script, tmp_path,
     again = script("table1", voc)
     assert "Training" not in again and "Fitting" not in again
 
-    monkeypatch.setattr(voc_set, "_OFFICIAL_CLASSES", 3)
-    monkeypatch.setattr(voc_set, "_OFFICIAL_SIZES", dict.fromkeys(["train", "val", "test"], 12))
+    monkeypatch.setattr(datasets, "_VOC_CLASSES", 3)
+    monkeypatch.setattr(datasets, "_VOC_SIZES", dict.fromkeys(["train", "val", "test"], 12))
     (voc / "README").touch()  # other data, so a new process scores it again
     importlib.import_module("study")._fingerprint.cache_clear()
     assert "the paper's, lda-40 47.4 48.1 48.5" in " ".join(script("table1", voc).split())

@@ -3,8 +3,7 @@ import numpy as np
 import pytest
 
 import ttn_fast
-from ttn_fast.evaluate import svm
-from ttn_fast.evaluate.datasets import voc
+from ttn_fast.evaluate import datasets, svm
 from ttn_fast.evaluate.result import Result, table
 
 LAYERS = ["max5", "pool5", "fc6", "fc7"]
@@ -34,10 +33,10 @@ def test_the_table_has_classes_the_untrained_network_and_the_protocol(ttn, work,
 
 def test_the_papers_figures_appear_only_on_the_official_set(ttn, work, tmp_path, monkeypatch):
     arguments = "eval", "voc-svm", work / "model", layouts.voc(tmp_path), "--layer=fc7", "--layer=max5"
-    monkeypatch.setattr(voc, "_OFFICIAL_CLASSES", 3)
-    monkeypatch.setattr(voc, "_OFFICIAL_SIZES", {"train": 12, "val": 12, "test": 13})
+    monkeypatch.setattr(datasets, "_VOC_CLASSES", 3)
+    monkeypatch.setattr(datasets, "_VOC_SIZES", {"train": 12, "val": 12, "test": 13})
     assert ttn(*arguments, "--json").json["paper"] == {}
-    voc._OFFICIAL_SIZES["test"] = 12
+    datasets._VOC_SIZES["test"] = 12
     assert ttn(*arguments, "--json").json["paper"]["Wikipedia"] == {"fc7": 55.8}
     assert "the paper's, Wikipedia 55.8 -" in " ".join(ttn(*arguments).out.split())
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import ttn_fast
-from ttn_fast.apps.report import figures, logs, units
+from ttn_fast.apps.report import figures
 from ttn_fast.apps.report.run import Run, draw_sample
 from ttn_fast.index.format import OpenIndex
 from ttn_fast.index.model import new_encoder
@@ -69,7 +69,7 @@ def test_occlusion_finds_where_a_unit_looks():
         return np.stack([pixels[:, 200:210, 30:40].mean((1, 2, 3)), pixels[:, 60:70, 180:190].mean((1, 2, 3))], 1)
 
     white = np.full((256, 256, 3), 255, np.uint8)
-    bright = np.argwhere(np.asarray(units.segmented(white, units.discrepancy(white, activations, 1)))[..., 0] > 200)
+    bright = np.argwhere(np.asarray(figures.segmented(white, figures.discrepancy(white, activations, 1)))[..., 0] > 200)
     assert bright.mean(axis=0) == pytest.approx([65, 185], abs=8)
     assert 0.01 < len(bright) / 256**2 < 0.1
 
@@ -78,7 +78,7 @@ def test_top_units_are_selective_and_share_no_picture():
     activations = np.zeros((20, 5), np.float32)  # unit 0 is dead
     activations[:, 1] = 100  # always on
     activations[:5, 2], activations[1:6, 3], activations[10:12, 4] = [5, 6, 7, 8, 9], 3, 1
-    assert {unit: places.tolist() for unit, places in units.top_units(activations).items()} == {
+    assert {unit: places.tolist() for unit, places in figures.top_units(activations).items()} == {
         2: [4, 3, 2, 1, 0],
         4: [10, 11],
     }
@@ -90,12 +90,12 @@ def test_a_filter_is_drawn_like_the_picture_that_excites_it(run, work):
         network.conv1.weight.zero_()[3, 2, 0, :] = 1  # the red of BGR, along the top
     expected = Image.new("RGB", (11, 11), (128, 128, 128))
     expected.paste((255, 128, 128), (0, 0, 11, 1))
-    assert units.filters(run, network)[0].tobytes() == expected.tobytes()
+    assert figures.filters(run, network)[0].tobytes() == expected.tobytes()
 
 
 @given(st.floats(0, 1e7, width=32), st.one_of(st.just(0), st.floats(1e-9, 1e7)))
 def test_ticks_span_the_values(low, span):
-    ticks = logs.ticks(low, low + span)
+    ticks = figures.ticks(low, low + span)
     assert 2 <= len(set(ticks)) == len(ticks) <= 7
     assert ticks[0] <= low * (1 + 1e-9) + 1e-12
     assert ticks[-1] >= (low + span) * (1 - 1e-6)
@@ -105,6 +105,6 @@ def test_a_long_log_is_thinned_to_its_means(work, tmp_path):
     model = shutil.copytree(work / "model", tmp_path / "model")
     records = ({"step": step, "loss": step % 2, "images_per_second": step} for step in range(1, 40_001))
     (model / "metrics.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
-    loss, speed = logs.curves(Run(model))
+    loss, speed = figures.curves(Run(model))
     assert loss.lines["training"] == [[step + 50.5, 0.5] for step in range(0, 40_000, 100)]
     assert speed.x_ticks == speed.y_ticks == [0, 10_000, 20_000, 30_000, 40_000]

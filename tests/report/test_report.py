@@ -7,7 +7,7 @@ from selectolax.lexbor import LexborHTMLParser
 from tiny import TINY, contents, picture, read_jsonl, write_jsonl
 
 import ttn_fast
-from ttn_fast.apps.report import units
+from ttn_fast.apps.report import figures
 from ttn_fast.corpus.store import Corpus
 from ttn_fast.storage.artefact import read_sealed, write_sealed
 
@@ -18,7 +18,7 @@ FIGURES = ["topics", "by-text", "by-layer", "units", "filters"]
 def coarse_occlusion():
     """For speed. test_figures.py has the real one."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(units, "STRIDE", 50)
+        patch.setattr(figures, "STRIDE", 50)
         yield
 
 

@@ -8,11 +8,7 @@ import numpy as np
 from ttn_fast.config import checked_seed
 from ttn_fast.errors import InputError
 from ttn_fast.evaluate import svm
-from ttn_fast.evaluate.datasets import some
-from ttn_fast.evaluate.datasets.folder import Folder
-from ttn_fast.evaluate.datasets.stl10 import Stl10
-from ttn_fast.evaluate.datasets.sun397 import Split, Sun397
-from ttn_fast.evaluate.datasets.voc import Voc
+from ttn_fast.evaluate.datasets import Folder, Split, Stl10, Sun397, Voc, some
 from ttn_fast.evaluate.features import Pictures
 from ttn_fast.evaluate.metrics import classification_ap
 from ttn_fast.evaluate.probe import Probe

@@ -13,8 +13,7 @@ from ttn_fast.config.settings import ModelSettings, TrainSettings
 from ttn_fast.data.decoders import resized
 from ttn_fast.data.sampler import SampleStream
 from ttn_fast.errors import InputError
-from ttn_fast.evaluate.datasets import stl10
-from ttn_fast.evaluate.datasets.voc import Voc
+from ttn_fast.evaluate.datasets import Stl10, Voc
 from ttn_fast.evaluate.features import Pictures, read_all
 from ttn_fast.evaluate.metrics import classification_ap
 from ttn_fast.evaluate.tuner import Tuner, new_outputs, voc_scores
@@ -176,12 +175,12 @@ def evaluate_stl10_finetune(
     Example:
         >>> ttn_fast.evaluate_stl10_finetune("out/model", "stl10_binary", folds=0)["accuracy"]["all"]
     """
-    stl, tuner = stl10.Stl10(data), Tuner(model, [PROTOCOL], settings, device, seed, cache)
+    stl, tuner = Stl10(data), Tuner(model, [PROTOCOL], settings, device, seed, cache)
     if folds is not None and not 0 <= folds <= len(stl.folds):
         raise InputError(f"--folds must be from 0 to the set's {len(stl.folds)}, not {folds}.")
     chosen, count = stl.folds[:folds], len(stl.train.labels)
     pictures = Pictures.of_arrays({split.file: split.pixels for split in (stl.train, stl.test)})
-    classifier = _Classifier(tuner, pictures, stl.train.labels, stl10.CLASSES, class_loss, lambda x: x.softmax(1))
+    classifier = _Classifier(tuner, pictures, stl.train.labels, stl.CLASSES, class_loss, lambda x: x.softmax(1))
 
     def accuracy(name: str, rows: np.ndarray, untrained: bool) -> float:
         answers = classifier.test_probabilities(f"stl10-finetune, {name}", rows, untrained).argmax(1)

@@ -41,12 +41,8 @@ class Probe:
         models = [source for source in self._sources if isinstance(source, Artefact)]
         if untrained and isinstance(self._sources[0], Path):
             raise InputError(f"--untrained needs a network, and {model} holds only features. Leave it out.")
-        self._layers, self._untrained, self._cache, self._device = (
-            _chosen_layers(layers, models),
-            untrained,
-            cache,
-            device,
-        )
+        self._layers, self._cache, self._device = _chosen_layers(layers, models), cache, device
+        self._untrained = [True, False] if untrained else [False]  # untrained first, as it may be refused
         self.notes = [f"Joined with the features of {storable(str(path))}." for path in as_paths(join)]
         backbones = dict.fromkeys(name for each in models for name in each.provenance.values())
         self._provenance = {"pretrained": " and ".join(backbones)} if backbones else {}
@@ -61,7 +57,7 @@ class Probe:
                 return dict.fromkeys(self._layers, own[source])
             return extract(source, pictures, self._layers, untrained, self._device, self._cache)
 
-        for untrained in [True] * self._untrained + [False]:  # untrained first, as it may be refused
+        for untrained in self._untrained:
             parts = [features(source, untrained and not place) for place, source in enumerate(self._sources)]
             scores = self._scores[untrained] = {}
             for layer in self._layers:

@@ -13,7 +13,7 @@ from ttn_fast.config.settings import IngestSettings
 from ttn_fast.corpus.ingest import ingest
 from ttn_fast.corpus.store import Corpus, is_artefact
 from ttn_fast.errors import InputError
-from ttn_fast.evaluate.datasets.wikipedia import Wikipedia
+from ttn_fast.evaluate.datasets import Wikipedia
 from ttn_fast.evaluate.features import Pictures, extract
 from ttn_fast.evaluate.metrics import all_distances, pair_ranks, recalls, retrieval_map
 from ttn_fast.evaluate.overlap import Overlap

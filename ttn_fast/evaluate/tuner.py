@@ -108,12 +108,11 @@ class Tuner:
         )
         fewer_steps = f"{steps:,} of the protocol's {full:,} steps" if steps < full else ""
         notes = [f"Changed from the protocol: {changes}.", *notes] if changes else notes
+        training = {"settings": self.settings, "seed": self.seed, "runs": self._runs}
         return Result(
             shortened="; ".join(filter(None, [fewer_steps, shortened])) or None,
             notes=[*notes, *Overlap(self.model).count(pictures, self.cache)],
-            details={"settings": self.settings, "seed": self.seed, "runs": self._runs}
-            | self.model.provenance
-            | details,
+            details=training | self.model.provenance | details,
             **fields,
         ).as_json()
 

@@ -49,7 +49,8 @@ class Searcher:
         self._index = index if isinstance(index, OpenIndex) else OpenIndex(index)
         self._device, self._gpu, self._keep = device, _named_gpu(device), keep
         self._lock, self._copies = threading.Lock(), Copies(self._index)
-        self._prob_metric = models.metric(self._index.model)
+        model, layers = self._index.model, {layer for _, layer in self._index.vectors}
+        self._metrics = {layer: models.metric(model) if layer == "prob" else "cosine" for layer in layers}
         self._prepared: dict[tuple[str, str, int], Backend] = {}
 
     def by_text(self, text: str, *, k: int = 10, find: str = "images") -> Answer:
@@ -115,7 +116,7 @@ class Searcher:
         nearest = itertools.islice(hits, len(itself), len(itself) + min(k, self._index.count(find)))
         results = [{column: hit[column] for column in _COLUMNS if column in hit} for hit in nearest]
         topics = {"topics": query.tolist()} if layer == "prob" else {}
-        return {"measure": self._metric(layer), "results": results} | topics | self._index.model.provenance
+        return {"measure": self._metrics[layer], "results": results} | topics | self._index.model.provenance
 
     def _hits(self, query: np.ndarray, k: int, find: str, layer: str, reverse: bool) -> Iterator[dict[str, Any]]:
         """Every row with its `distance`, nearest first. It asks for 2k rows, and for more if the caller reads on."""
@@ -136,7 +137,7 @@ class Searcher:
         """The distances and numbers of the `k` nearest rows, over all the shards."""
         vectors, pieces = self._index.vectors[find, layer], []
         for start, rows in zip(vectors.starts, vectors.shards, strict=False):
-            shard = self._prepared.get((find, layer, start)) or backend(self._metric(layer))(rows, self._gpu)
+            shard = self._prepared.get((find, layer, start)) or backend(self._metrics[layer])(rows, self._gpu)
             if self._keep:
                 self._prepared[find, layer, start] = shard
             distances, numbers = shard.search(query, k, reverse)
@@ -158,9 +159,6 @@ class Searcher:
             way_out = f"Embed with --layer {layer}." if find == "images" else "Leave out --layer."
             raise InputError(f"{self._index.path} holds its {find} as {', '.join(held)}, not {layer}{need}. {way_out}")
         return layer or held[0]
-
-    def _metric(self, layer: str) -> str:
-        return self._prob_metric if layer == "prob" else "cosine"
 
     @cached_property
     def _encoder(self) -> Encoder:

@@ -1,7 +1,7 @@
 """CORPUS → TARGETS: clean the words, fit a text encoder, and store each article's target for the network."""
 
 from pathlib import Path
-from typing import ClassVar, Protocol, Self
+from typing import Any, ClassVar, Protocol, Self
 
 import numpy as np
 
@@ -18,6 +18,7 @@ class TextEncoder(Protocol):
     If its dimensions are topics, it also has `topic_words`, P(word | topic) as `[topics, words]`, for the report.
     """
 
+    __dataclass_fields__: ClassVar[dict[str, Any]]
     metric: ClassVar[str]  # what its vectors are compared by: a key of `index.backends.BACKENDS`
 
     @classmethod

@@ -4,6 +4,8 @@ gensim's starts from Python's string hash and draws on the model's generator, so
 starts from zero, and gives every text the same draws.
 """
 
+from functools import partial
+
 import numpy as np
 
 from ttn_fast.kernels.jit import jit
@@ -20,9 +22,7 @@ _TEXTS_PER_PIECE = 32
 
 def infer_documents(tokens: Tokens, outputs_VD: np.ndarray, word_counts: np.ndarray) -> np.ndarray:
     vectors, noise = np.zeros((len(tokens.lengths), outputs_VD.shape[1]), np.float32), _noise(word_counts)
-    map_ranges(
-        lambda start, stop: _infer(start, stop, *tokens, outputs_VD, noise, vectors), len(vectors), _TEXTS_PER_PIECE
-    )
+    map_ranges(partial(_infer, tokens, outputs_VD, noise, vectors), len(vectors), _TEXTS_PER_PIECE)
     return vectors
 
 
@@ -34,15 +34,8 @@ def _noise(word_counts: np.ndarray) -> np.ndarray:
 
 
 @jit(fastmath={"reassoc", "contract"})
-def _infer(
-    start: int,
-    stop: int,
-    starts: np.ndarray,
-    words: np.ndarray,
-    outputs: np.ndarray,
-    noise: np.ndarray,
-    vectors: np.ndarray,
-) -> None:
+def _infer(texts: Tokens, outputs: np.ndarray, noise: np.ndarray, vectors: np.ndarray, start: int, stop: int) -> None:
+    starts, words = texts
     for text in range(start, stop):
         own, vector, draw = words[starts[text] : starts[text + 1]], vectors[text], 1
         steps = len(own) * max(_FEWEST_PASSES, _FEWEST_STEPS // max(len(own), 1))

@@ -4,6 +4,7 @@ It starts from equal topics where gensim starts from random ones, so a text alwa
 A text's word weights are gathered once into tiles of `[topics, 32 words]`, which every iteration then streams through.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -42,25 +43,13 @@ def infer(counts: Counts, weights_VK: np.ndarray, alpha: float) -> Posterior:
     posterior = Posterior(
         np.ones(shape, np.float32), np.ones(shape, np.float32), np.empty(len(counts.words), np.float32)
     )
-    map_ranges(
-        lambda start, stop: _infer(start, stop, *counts, weights_VK, alpha, *posterior), shape[0], _TEXTS_PER_PIECE
-    )
+    map_ranges(partial(_infer, counts, weights_VK, alpha, posterior), shape[0], _TEXTS_PER_PIECE)
     return posterior
 
 
 @_compiled
-def _infer(
-    start: int,
-    stop: int,
-    starts: np.ndarray,
-    words: np.ndarray,
-    counts: np.ndarray,
-    weights: np.ndarray,
-    alpha: float,
-    gammas: np.ndarray,
-    topic_factors: np.ndarray,
-    word_factors: np.ndarray,
-) -> None:
+def _infer(batch: Counts, weights: np.ndarray, alpha: float, posterior: Posterior, start: int, stop: int) -> None:
+    (starts, words, counts), (gammas, topic_factors, word_factors) = batch, posterior
     topics = weights.shape[1]
     evidence = aligned_zeros(topics * LANES).reshape(topics, LANES)
     for text in range(start, stop):

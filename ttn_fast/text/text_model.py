@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, Self, cast
+from typing import Any, Self
 
 import numpy as np
 
@@ -66,9 +66,7 @@ class TextModel:
         return cls(stored["method"], vocabulary, text_encoder(stored["method"])(**arrays, **stored["numbers"]))
 
     def save(self, folder: Path) -> None:
-        values = {
-            field.name: getattr(self.encoder, field.name) for field in dataclasses.fields(cast(Any, self.encoder))
-        }
+        values = {field.name: getattr(self.encoder, field.name) for field in dataclasses.fields(self.encoder)}
         arrays = [name for name, value in values.items() if isinstance(value, np.ndarray)]
         for name in arrays:
             np.save(folder / f"{name}.npy", values.pop(name))

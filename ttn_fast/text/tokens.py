@@ -4,6 +4,7 @@ import threading
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import IO, NamedTuple, Self
@@ -29,7 +30,7 @@ class Counts(NamedTuple):
         matrix_VK = matrix_VK.astype(np.float32, "C", copy=False)
         product = np.empty((len(self.starts) - 1, matrix_VK.shape[1]), np.float32)
         size = max(_FEWEST_ROWS, len(product) // (2 * thread_count()) + 1)
-        map_ranges(lambda start, stop: _multiply(start, stop, *self, matrix_VK, product), len(product), size)
+        map_ranges(partial(_multiply, self, matrix_VK, product), len(product), size)
         return product
 
 
@@ -77,16 +78,8 @@ def _count(starts: np.ndarray, words: np.ndarray, tally: np.ndarray) -> tuple[np
 
 
 @kernel
-def _multiply(
-    start: int,
-    stop: int,
-    starts: np.ndarray,
-    words: np.ndarray,
-    counts: np.ndarray,
-    matrix: np.ndarray,
-    product: np.ndarray,
-) -> None:
-    width = matrix.shape[1]
+def _multiply(rows: Counts, matrix: np.ndarray, product: np.ndarray, start: int, stop: int) -> None:
+    (starts, words, counts), width = rows, matrix.shape[1]
     for row in range(start, stop):
         for column in range(0, width, 3 * LANES):  # three vectors cover the usual 40 columns in one sweep
             a = b = c = splat(0)

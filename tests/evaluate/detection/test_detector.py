@@ -6,7 +6,7 @@ from torchvision.ops import box_iou
 
 from ttn_fast.config.settings import CAFFENETS, DetectSettings, ModelSettings
 from ttn_fast.data.sampler import SampleStream
-from ttn_fast.evaluate.datasets.voc import Voc
+from ttn_fast.evaluate.datasets import Voc
 from ttn_fast.evaluate.detection.boxes import Objects, moved, offsets_between
 from ttn_fast.evaluate.detection.detector import DetectionTask, Detector, detection_loss, sample_regions, scaled_image
 from ttn_fast.evaluate.detection.scenes import from_mat, read_scenes

@@ -8,7 +8,7 @@ import torch
 from drawn_voc import HEIGHT, WIDTH, annotation, draw_voc, save_proposals
 from scipy.io import savemat
 
-from ttn_fast.evaluate.datasets.voc import Voc
+from ttn_fast.evaluate.datasets import Voc
 from ttn_fast.evaluate.detection.boxes import proposal_recall
 from ttn_fast.evaluate.detection.scenes import from_mat, read_objects, read_scenes, searched
 

@@ -10,8 +10,7 @@ from typing import Any
 import jinja2
 from PIL import Image
 
-from ttn_fast.apps.report import logs, units
-from ttn_fast.apps.report.figures import by_layer, by_text, check_texts, topics
+from ttn_fast.apps.report import figures
 from ttn_fast.apps.report.run import NotApplicable, Picture, Run, Sample, draw_sample
 from ttn_fast.config import checked_seed
 from ttn_fast.errors import InputError
@@ -53,36 +52,36 @@ def write_report(
         raise InputError(f"A report takes up to {_MOST_TEXTS} texts, not {len(queries):,}.")
     seed = checked_seed(seed)
     run, path = Run(Path(folder)), Path(folder, REPORT) if out is None else Path(out)
-    check_texts(run, queries)
+    figures.check_texts(run, queries)
     _check_replaceable(path, overwrite)
 
     network = load_network(run.model)
-    figures = {
-        "curves": _or_why_not(logs.curves, run),
-        "drops": _or_why_not(logs.drops, run),
-        "filters": _or_why_not(units.filters, run, network),
+    shown = {
+        "curves": _or_why_not(figures.curves, run),
+        "drops": _or_why_not(figures.drops, run),
+        "filters": _or_why_not(figures.filters, run, network),
     }
     encoder = new_encoder(run.model, device, "auto", network)
     drawn = _or_why_not(draw_sample, run, encoder, sample, seed)
     of_the_sample: dict[str, Callable[[Run, Sample], Any]] = {
-        "topics": partial(topics, seed=seed),
-        "by_text": partial(by_text, texts=queries),
-        "by_layer": by_layer,
-        "units": partial(units.units, encoder=encoder),
+        "topics": partial(figures.topics, seed=seed),
+        "by_text": partial(figures.by_text, texts=queries),
+        "by_layer": figures.by_layer,
+        "units": partial(figures.units, encoder=encoder),
     }
     for name, figure in of_the_sample.items():
-        figures[name] = _or_why_not(figure, run, drawn) if isinstance(drawn, Sample) else drawn
+        shown[name] = _or_why_not(figure, run, drawn) if isinstance(drawn, Sample) else drawn
 
     path.parent.mkdir(parents=True, exist_ok=True)
     with atomic(path) as temporary:
-        temporary.write_text(_render(run=run, sample=drawn, **figures), encoding="utf-8")
+        temporary.write_text(_render(run=run, sample=drawn, **shown), encoding="utf-8")
     return {
         "report": str(path),
         "bytes": path.stat().st_size,
         "images": drawn.total if isinstance(drawn, Sample) else 0,
         "sample": len(drawn.pictures) if isinstance(drawn, Sample) else 0,
         "pretrained": run.pretrained,
-        "not_shown": {name: str(why) for name, why in figures.items() if isinstance(why, NotApplicable)},
+        "not_shown": {name: str(why) for name, why in shown.items() if isinstance(why, NotApplicable)},
     }
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torchvision.ops import box_iou
+from torchvision.ops import box_convert, box_iou, clip_boxes_to_image
 
 from ttn_fast.evaluate.metrics import eleven_point_ap
 
@@ -27,7 +27,7 @@ def mirrored(boxes_N4: Tensor, width: int) -> Tensor:
 
 
 def clipped(boxes: Tensor, size: tuple[int, int]) -> Tensor:
-    return boxes.clamp(min=0).minimum(boxes.new_tensor(size * 2))
+    return clip_boxes_to_image(boxes, size[::-1])
 
 
 def offsets_between(start: Tensor, goal: Tensor) -> Tensor:
@@ -40,12 +40,11 @@ def moved(start: Tensor, offsets: Tensor) -> Tensor:
     """The inverse of `offsets_between`."""
     (centre, sides), (shift, growth) = _centre_and_sides(start), (offsets * offsets.new_tensor(_SPREAD)).chunk(2, -1)
     centre, sides = centre + shift * sides, sides * growth.clamp(max=_MOST_GROWTH).exp()
-    return torch.cat([centre - sides / 2, centre + sides / 2], -1)
+    return box_convert(torch.cat([centre, sides], -1), "cxcywh", "xyxy")
 
 
-def _centre_and_sides(boxes: Tensor) -> tuple[Tensor, Tensor]:
-    first, last = boxes.chunk(2, -1)
-    return (first + last) / 2, last - first
+def _centre_and_sides(boxes: Tensor) -> tuple[Tensor, ...]:
+    return box_convert(boxes, "xyxy", "cxcywh").chunk(2, -1)
 
 
 class Objects(NamedTuple):

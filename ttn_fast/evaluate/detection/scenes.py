@@ -13,8 +13,7 @@ from scipy.io import loadmat
 from torch import Tensor
 
 from ttn_fast.errors import InputError
-from ttn_fast.evaluate.datasets import find_root, require_files, some
-from ttn_fast.evaluate.datasets.voc import Split
+from ttn_fast.evaluate.datasets import Split, find_root, require_files, some
 from ttn_fast.evaluate.detection.boxes import Objects, clipped, from_voc
 from ttn_fast.evaluate.features import cached_array, read_all
 from ttn_fast.sources.pictures import MAX_PIXELS, open_picture

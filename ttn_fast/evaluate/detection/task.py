@@ -10,7 +10,7 @@ from torch import Tensor
 from ttn_fast.config.settings import DetectSettings, TrainSettings
 from ttn_fast.data.sampler import SampleStream
 from ttn_fast.errors import InputError
-from ttn_fast.evaluate.datasets.voc import Voc
+from ttn_fast.evaluate.datasets import Voc
 from ttn_fast.evaluate.detection.boxes import detection_ap, proposal_recall
 from ttn_fast.evaluate.detection.detector import (
     AHEAD,
