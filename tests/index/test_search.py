@@ -15,7 +15,7 @@ from ttn_fast.index import format
 
 
 def found(index, **query):
-    results = ttn_fast.search(format, **query)["results"]
+    results = ttn_fast.search(index, **query)["results"]
     return [hit["name"] for hit in results], [hit["distance"] for hit in results]
 
 

@@ -70,8 +70,8 @@ def test_a_browser_shows_it_alone_and_it_fits_a_phone(marked_up):
 
 
 def test_it_reads_only_its_sample_says_so_and_repeats_itself(ttn, work, tmp_path, monkeypatch):
-    read, jpeg = set(), Corpus.jpeg
-    monkeypatch.setattr(Corpus, "jpeg", lambda corpus, image: read.add(image) or jpeg(corpus, image))
+    read, jpegs = set(), Corpus.jpegs
+    monkeypatch.setattr(Corpus, "jpegs", lambda corpus, images: read.update(images) or jpegs(corpus, images))
     command = ["report", work, "--out", out := tmp_path / "new/a.html", "--sample", 7]
     result, first = ttn(*command, "--json").json, out.read_bytes()
     assert (result["sample"], result["images"], len(read)) == (7, 60, 7)
