@@ -22,10 +22,7 @@ from tiny import items, picture, write_jsonl
 from ttn_fast import InputError
 from ttn_fast.config import parse_assignment
 from ttn_fast.config.recipes import resolve
-from ttn_fast.evaluate.datasets.stl10 import Stl10
-from ttn_fast.evaluate.datasets.sun397 import Sun397
-from ttn_fast.evaluate.datasets.voc import Voc
-from ttn_fast.evaluate.datasets.wikipedia import LIST, Wikipedia
+from ttn_fast.evaluate.datasets import WIKIPEDIA_LIST, Stl10, Sun397, Voc, Wikipedia
 from ttn_fast.evaluate.detection.scenes import read_objects
 from ttn_fast.sources.base import Article, Dropped, Missing, Picture, ReadOptions
 from ttn_fast.sources.jsonl import elements
@@ -223,7 +220,7 @@ FILES = {  # with its content, or else the set that holds it, and its reader
     "Partitions/ClassName.txt": (layouts.sun397, lambda path: Sun397(path.parents[1]).partition(1)),
     "Partitions/Testing_01.txt": (layouts.sun397, lambda path: Sun397(path.parents[1]).partition(1)),
     "fold_indices.txt": (layouts.stl10, lambda path: Stl10(path.parent)),
-    LIST: (lambda root: layouts.wikipedia(root, 1), lambda path: (items(path), Wikipedia(path.parent))),
+    WIKIPEDIA_LIST: (lambda root: layouts.wikipedia(root, 1), lambda path: (items(path), Wikipedia(path.parent))),
 }
 NOISE = st.binary(max_size=2) | st.sampled_from([mark.encode() for mark in [*"\"'[]{}<>/\\\n\0,-.9é", "9" * 300]])
 

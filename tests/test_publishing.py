@@ -13,7 +13,7 @@ from tiny import contents, picture, write_jsonl
 import ttn_fast
 from ttn_fast.corpus.store import Corpus
 from ttn_fast.index import format
-from ttn_fast.models.bundle import load_network
+from ttn_fast.models.factory import load_network
 from ttn_fast.storage import artefact
 from ttn_fast.storage.artefact import Artefact
 from ttn_fast.storage.output import Plan, open_output

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 from ttn_fast.config import checked_seed, recipes
 from ttn_fast.corpus import ingest as ingesting
 from ttn_fast.errors import InputError
-from ttn_fast.index.build import is_plain_index_of, update_index
-from ttn_fast.index.build import Options
+from ttn_fast.index.build import Options, is_plain_index_of, update_index
 from ttn_fast.sources.base import ReadOptions
 from ttn_fast.storage.artefact import MANIFEST, Artefact
 from ttn_fast.storage.job import UNSHARDED, Shard
+from ttn_fast.text import text_encoder
 from ttn_fast.text.targets import Targets
 from ttn_fast.text.words import stop_words
 from ttn_fast.utils.files import PathLike, as_paths
@@ -256,6 +256,7 @@ def _check_later_stages(recipe: recipes.Recipe, model: Path, device: str, seed: 
 
     choose_device(device)
     checked_seed(seed)
+    text_encoder(recipe.topics.method)
     stop_words(recipe.topics.language)
     if recipe.model.is_pretrained and not (model / MANIFEST).exists():
         find_backbone(recipe.model.backbone)

@@ -16,9 +16,8 @@ from ttn_fast.cli.shared import ExplainsErrors
 from ttn_fast.config.recipes import PAPER
 from ttn_fast.errors import InputError
 from ttn_fast.evaluate.datasets import Voc
-from ttn_fast.sources.base import fingerprint_folder
 from ttn_fast.storage.artefact import FORMAT_1, Artefact, digest
-from ttn_fast.utils.files import atomic, existing, write_json
+from ttn_fast.utils.files import atomic, existing, fingerprint_folder, write_json
 from ttn_fast.utils.log import logger
 
 TOPICS = PAPER.topics.count

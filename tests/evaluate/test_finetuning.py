@@ -14,7 +14,7 @@ import ttn_fast
 from ttn_fast.config import completed
 from ttn_fast.evaluate import finetune, tuner
 from ttn_fast.kernels.crop_flip_normalise import unpack
-from ttn_fast.train.learner import Learner
+from ttn_fast.train.trainer import Trainer
 
 FAST = {"train.optimizer": "muon", "train.learning_rate": 0.02, "train.schedule": "linear", "train.batch_size": 16}
 
@@ -94,14 +94,14 @@ def test_stl10_without_folds(tune, stl):
 @pytest.mark.parametrize("task", ["voc-finetune", "voc-detect"])
 def test_a_stopped_run_resumes_to_the_same_weights(tune, voc, monkeypatch, task):
     flags = ["--proposals", voc / "proposals", "--set=detect.short_side=64"] if task == "voc-detect" else []
-    unbroken, step = tune(task, voc, "--json", *flags, steps=6, cache="other").json, Learner.step
+    unbroken, step = tune(task, voc, "--json", *flags, steps=6, cache="other").json, Trainer.step
 
-    def stopping(learner, *batch, rate):
-        if learner.network.step == 2:
+    def stopping(trainer, *batch, learning_rate):
+        if trainer.network.step == 2:
             os.kill(os.getpid(), signal.SIGTERM)
-        return step(learner, *batch, rate=rate)
+        return step(trainer, *batch, learning_rate=learning_rate)
 
-    monkeypatch.setattr(Learner, "step", stopping)
+    monkeypatch.setattr(Trainer, "step", stopping)
     assert "Stopped by SIGTERM at step 3" in tune(task, voc, *flags, steps=6).err
     resumed = tune(task, voc, "--json", "--set=train.checkpoint_every=2", *flags, steps=6)
     assert "resuming at step 3 of 6" in resumed.err and resumed.json["map"] == unbroken["map"]

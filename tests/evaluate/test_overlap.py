@@ -11,7 +11,7 @@ from tiny import TINY, read_jsonl, write_jsonl
 import ttn_fast
 from ttn_fast.apps.demo import draw_corpus
 from ttn_fast.data.sampler import split
-from ttn_fast.models.trained_on import save_trained_on
+from ttn_fast.models.factory import save_trained_on
 from ttn_fast.storage.artefact import Artefact
 from ttn_fast.storage.output import Plan, open_output
 from ttn_fast.text.targets import Targets

@@ -25,7 +25,7 @@ from ttn_fast.apps.demo import draw_corpus
 from ttn_fast.config import recipes
 from ttn_fast.corpus import store
 from ttn_fast.index import format
-from ttn_fast.train.learner import Learner
+from ttn_fast.train.trainer import Trainer
 
 TINY = {"model.channels": [4, 4, 4, 4, 8], "model.hidden": 8, "model.image_size": 72, "model.crop_size": 67}
 TINY |= {"train.steps": 20, "train.batch_size": 8, "train.warmup": 1, "train.precision": "fp32", "feed.held_out": 0.0}
@@ -59,12 +59,12 @@ def train(targets, out, changes):
 
 
 def train_and_stop(targets, out):
-    def step(learner, *batch, rate, take=Learner.step):
-        if learner.network.step == 4:
+    def step(trainer, *batch, learning_rate, take=Trainer.step):
+        if trainer.network.step == 4:
             raise KeyboardInterrupt
-        return take(learner, *batch, rate=rate)
+        return take(trainer, *batch, learning_rate=learning_rate)
 
-    with mock.patch.object(Learner, "step", step):
+    with mock.patch.object(Trainer, "step", step):
         return train(targets, out, {"train.steps": 6, "train.checkpoint_every": 2, "train.log_every": 1})
 
 

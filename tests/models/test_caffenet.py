@@ -13,7 +13,7 @@ from benchmarks.stock import stock_caffenet
 from ttn_fast.config.recipes import PAPER, SMALL
 from ttn_fast.kernels import dropout
 from ttn_fast.kernels.crop_flip_normalise import pack
-from ttn_fast.models.start import new_network
+from ttn_fast.models.factory import new_network
 from ttn_fast.train.trainer import Trainer
 
 

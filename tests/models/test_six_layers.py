@@ -8,7 +8,7 @@ from torch import nn
 
 import ttn_fast
 from ttn_fast.config.recipes import SIX_LAYER
-from ttn_fast.models.start import new_network
+from ttn_fast.models.factory import new_network
 
 
 def test_it_is_the_documented_network():

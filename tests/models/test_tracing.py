@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from ttn_fast.config.recipes import SMALL
-from ttn_fast.models.start import new_network
+from ttn_fast.models.factory import new_network
 
 
 @pytest.fixture(params=["caffenet", "caffenet-bn"])

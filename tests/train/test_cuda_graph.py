@@ -18,7 +18,7 @@ from ttn_fast.config.recipes import PAPER, SMALL
 from ttn_fast.kernels import cuda, selftest
 from ttn_fast.kernels.crop_flip_normalise import pack
 from ttn_fast.kernels.selftest import Result
-from ttn_fast.models.start import new_network
+from ttn_fast.models.factory import new_network
 from ttn_fast.train import cuda_graph, selftests
 from ttn_fast.train.metrics import Meter
 from ttn_fast.train.optimisers import CaffeSgd

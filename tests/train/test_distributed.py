@@ -15,7 +15,7 @@ import ttn_fast
 from ttn_fast.config.recipes import LARGE_BATCH, PAPER
 from ttn_fast.config.settings import ModelSettings
 from ttn_fast.data.sampler import Sampler
-from ttn_fast.models.start import new_network
+from ttn_fast.models.factory import new_network
 from ttn_fast.text.targets import Targets
 from ttn_fast.train.distributed import DistributedContext
 from ttn_fast.train.task import TopicTask

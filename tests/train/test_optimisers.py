@@ -7,7 +7,7 @@ from tiny import TINY
 
 import ttn_fast
 from ttn_fast.config.recipes import PAPER, SMALL
-from ttn_fast.models.start import new_network
+from ttn_fast.models.factory import new_network
 from ttn_fast.train import optimisers
 from ttn_fast.train.optimisers import ApexSgd, CaffeSgd, Muon
 from ttn_fast.train.trainer import Trainer

@@ -113,8 +113,8 @@ def _topics() -> str:
     import numpy as np
 
     from ttn_fast.config.settings import TopicSettings
-    from ttn_fast.text.counting import count_corpus
     from ttn_fast.text.fit import fit_text_model
+    from ttn_fast.text.tokeniser import count_corpus
 
     settings = TopicSettings(count=2, passes=3)
     with count_corpus(["boats sail", "planets orbit"] * 4, 8, settings) as counted:
@@ -128,7 +128,7 @@ def _training(name: str) -> str:
     import torch
 
     from ttn_fast.config.settings import ModelSettings, TrainSettings
-    from ttn_fast.models.start import new_network
+    from ttn_fast.models.factory import new_network
     from ttn_fast.train.cuda_graph import WARM_UP
     from ttn_fast.train.trainer import Trainer
     from ttn_fast.utils.devices import DTYPES, choose_device, choose_precision

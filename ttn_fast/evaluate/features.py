@@ -3,7 +3,7 @@
 import io
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -18,15 +18,14 @@ from ttn_fast.corpus.store import jpeg_hash
 from ttn_fast.errors import InputError
 from ttn_fast.evaluate.datasets import refuse_unreadable
 from ttn_fast.index.encoder import BATCH_SIZE, Encoder
-from ttn_fast.index.entries import Entry
-from ttn_fast.models.bundle import load_network
-from ttn_fast.models.start import untrained_like
-from ttn_fast.sources.base import fingerprint_files
+from ttn_fast.index.readers import Entry
+from ttn_fast.models.factory import load_network, untrained_like
 from ttn_fast.sources.pictures import Unusable, pack_picture
+from ttn_fast.storage.arrays import ArrayWriter
 from ttn_fast.storage.artefact import FORMAT, Artefact, digest
 from ttn_fast.storage.checksums import append_checksum, is_whole
 from ttn_fast.utils.devices import choose_device, choose_precision, restoring_torch_settings, tune_process
-from ttn_fast.utils.files import PathLike, naming_full_disk, sync
+from ttn_fast.utils.files import PathLike, fingerprint_files, naming_full_disk, sync
 from ttn_fast.utils.log import Progress, logger
 from ttn_fast.utils.parallel import map_ahead
 
@@ -165,13 +164,10 @@ def _write(encoder: Encoder, pictures: Pictures, files: dict[str, Path]) -> None
     batches = encoder.encode_layers(
         pictures.entries, list(files), lambda entry, why: unreadable.append(f"{entry.row['name']}: {why}"), BATCH_SIZE
     )
-    with Progress("features", len(pictures)) as progress:
+    with ExitStack() as stack, Progress("features", len(pictures)) as progress:
+        writers = {layer: stack.enter_context(ArrayWriter(file, "<f4")) for layer, file in files.items()}
         for entries, features in batches:
             for layer, rows in features.items():
-                with files[layer].open("ab") as file:
-                    if not file.tell():
-                        header = {"descr": "<f4", "fortran_order": False, "shape": (len(pictures), rows.shape[1])}
-                        np.lib.format.write_array_header_1_0(file, header)
-                    file.write(rows.astype("<f4").tobytes())
+                writers[layer].add(rows)
             progress.advance(len(entries))
     refuse_unreadable(unreadable, len(pictures))

@@ -11,13 +11,13 @@ from torch import Tensor
 
 from ttn_fast.config.settings import ModelSettings, TrainSettings
 from ttn_fast.data.decoders import resized
-from ttn_fast.data.sampler import SampleStream
+from ttn_fast.data.sampler import Sampler
 from ttn_fast.errors import InputError
 from ttn_fast.evaluate.datasets import Stl10, Voc
 from ttn_fast.evaluate.features import Pictures, read_all
 from ttn_fast.evaluate.metrics import classification_ap
 from ttn_fast.evaluate.tuner import Tuner, new_outputs, voc_scores
-from ttn_fast.index.entries import Entry
+from ttn_fast.index.readers import Entry
 from ttn_fast.kernels.crop_flip_normalise import crop_flip_normalise
 from ttn_fast.kernels.cuda import upload
 from ttn_fast.models.network import Network
@@ -60,7 +60,7 @@ class _Classifier:
         """`[test pictures, classes]`, after training on those `rows`."""
         tuner, network = self.tuner, self.tuner.network(untrained)
         new_outputs(network, torch.full([self.classes], 0.01))
-        task = _Batches(self._crops, self.labels, SampleStream(rows, tuner.train.batch_size, self._model, tuner.seed))
+        task = _Batches(self._crops, self.labels, Sampler(rows, tuner.train.batch_size, self._model, tuner.seed))
         name, data = name + ", untrained" * untrained, [self._data, rows.tolist()]
         return self._predicted(tuner.tune(name, network, task, self.loss, len(rows), data))
 
@@ -68,7 +68,7 @@ class _Classifier:
     def _predicted(self, network: Network) -> np.ndarray:
         """Each test picture's probabilities, averaged over random crops."""
         rows, size = np.arange(len(self.labels), len(self._pixels)), self.tuner.train.batch_size
-        views, total = SampleStream(rows, len(rows), self._model, self.tuner.seed), []
+        views, total = Sampler(rows, len(rows), self._model, self.tuner.seed), []
         with Progress("test", TEST_CROPS * len(rows)) as progress:
             for crops in (views.at(view).crops for view in range(TEST_CROPS)):
                 for start in range(0, len(rows), size):
@@ -88,13 +88,13 @@ class _Classifier:
 class _Batches:
     crops: Callable[[np.ndarray, np.ndarray], Tensor]
     labels: np.ndarray
-    stream: SampleStream
+    stream: Sampler
 
     def batches(self, start: int) -> Generator[tuple[Tensor, ...], None, None]:
         for rows, crops, _ in self.stream.starting_at(start):
             yield (images := self.crops(rows, crops)), upload(self.labels[rows], images.device)
 
-    def evaluate(self, network: Forward) -> dict[str, Any]:
+    def evaluate(self, network: Network) -> dict[str, Any]:
         return {}
 
 

@@ -7,7 +7,7 @@ from ttn_fast.corpus.store import Corpus, hash_at_quality
 from ttn_fast.data.sampler import split
 from ttn_fast.errors import InputError
 from ttn_fast.evaluate.features import Pictures
-from ttn_fast.models.trained_on import TrainedOn, load_trained_on
+from ttn_fast.models.factory import TrainedOn, load_trained_on
 from ttn_fast.storage.artefact import Artefact
 from ttn_fast.text.targets import Targets
 from ttn_fast.utils.files import PathLike

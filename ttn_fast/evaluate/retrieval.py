@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from ttn_fast import models
 from ttn_fast.config.settings import IngestSettings
 from ttn_fast.corpus.ingest import ingest
 from ttn_fast.corpus.store import Corpus, is_artefact
@@ -20,8 +19,9 @@ from ttn_fast.evaluate.overlap import Overlap
 from ttn_fast.evaluate.result import Result
 from ttn_fast.index.backends import backend
 from ttn_fast.index.encoder import Encoder
-from ttn_fast.index.entries import Entry, corpus_entries
 from ttn_fast.index.model import new_encoder
+from ttn_fast.index.readers import Entry, corpus_entries
+from ttn_fast.models import losses
 from ttn_fast.sources.base import ReadOptions
 from ttn_fast.sources.pictures import Unusable
 from ttn_fast.storage.artefact import Artefact
@@ -70,7 +70,7 @@ def evaluate_pairs(
         pairs = Corpus(corpus).require_images()
         unseen = overlap.unseen_images(pairs)
         left_out = {"images_trained_on": len(pairs) - len(unseen), "images_unchecked": overlap.unchecked}
-        scores = _score(encoder, text_model, models.metric(trained), pairs, unseen)
+        scores = _score(encoder, text_model, losses.metric(trained), pairs, unseen)
         return scores | left_out | {"notes": overlap.notes} | trained.provenance
 
 
@@ -124,7 +124,7 @@ def evaluate_wikipedia(
     """
     trained, pairs = Artefact.open(model, "model"), Wikipedia(data)
     text_model, overlap, pictures = TextModel.of(trained), Overlap(trained), Pictures.of_files(pairs.pictures)
-    unseen, metric = overlap.unseen_pictures(pictures, cache), models.metric(trained)
+    unseen, metric = overlap.unseen_pictures(pictures, cache), losses.metric(trained)
     labels, embedded = pairs.labels[unseen], text_model.embed_articles([pairs.texts[pair] for pair in unseen])
     texts, has_words = map(np.concatenate, zip(*embedded, strict=True))
     if not has_words.any():

@@ -18,16 +18,14 @@ from ttn_fast.errors import InputError, TrainingError
 from ttn_fast.evaluate.features import Pictures, cache_folder
 from ttn_fast.evaluate.overlap import Overlap
 from ttn_fast.evaluate.result import Result
-from ttn_fast.models.bundle import load_network
+from ttn_fast.models.factory import load_network, untrained_like
 from ttn_fast.models.network import Network
-from ttn_fast.models.start import untrained_like
 from ttn_fast.storage.artefact import FORMAT_1, Artefact, digest
 from ttn_fast.train.checkpoints import Checkpoints, load_state, save_state
-from ttn_fast.train.learner import Learner
-from ttn_fast.train.loop import Loop
 from ttn_fast.train.metrics import Metrics
 from ttn_fast.train.resume import FREE_TO_CHANGE
 from ttn_fast.train.task import Task
+from ttn_fast.train.trainer import Trainer
 from ttn_fast.utils.devices import DTYPES, choose_device, choose_precision, describe_device
 from ttn_fast.utils.files import PathLike
 from ttn_fast.utils.log import logger
@@ -87,8 +85,8 @@ class Tuner:
                     network.load_state_dict(weights)
                     logger.info(f"{name}: already trained, in {folder}.")
                 else:
-                    with closing(Learner(network, self.train, self.device, self.dtype, loss=loss)) as learner:
-                        self._fit(name, learner, task, folder)
+                    with closing(Trainer(network, self.train, self.device, self.dtype, loss=loss)) as trainer:
+                        self._fit(name, trainer, task, folder)
         except Timeout:
             raise InputError(f"Another run is training {folder}. Wait for it, or choose another --cache.") from None
         except TrainingError as error:  # other settings get another folder, so there is nothing to overwrite
@@ -116,18 +114,18 @@ class Tuner:
             **fields,
         ).as_json()
 
-    def _fit(self, name: str, learner: Learner, task: Task, folder: Path) -> None:
+    def _fit(self, name: str, trainer: Trainer, task: Task, folder: Path) -> None:
         with Checkpoints(folder, folder) as checkpoints:
             if saved := checkpoints.newest():
-                learner.restore(saved)
-            done, steps = int(learner.network.step), self._runs[name]["steps"]
+                trainer.load_state_dict(saved)
+            done, steps = int(trainer.network.step), self._runs[name]["steps"]
             logger.info(
                 f"{name}: {f'resuming at step {done:,} of' if done else 'training for'} {steps:,} steps of "
                 f"{self.train.batch_size}, on {describe_device(self.device)} in {self._precision}. Logs: {folder}"
             )
             with Metrics(folder, done) as metrics:
-                Loop(learner, task, self.train, checkpoints, metrics).run(done, steps)
-            save_state(learner.weights(), folder / _WEIGHTS, folder)
+                trainer.train(task, steps, checkpoints, metrics)
+            save_state(trainer.weights(), folder / _WEIGHTS, folder)
             checkpoints.keep_newest(0)
 
 

@@ -9,16 +9,16 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from ttn_fast import models
 from ttn_fast.config.settings import check_layer
 from ttn_fast.errors import InputError
+from ttn_fast.models import losses
 from ttn_fast.storage.artefact import Artefact
 from ttn_fast.text.text_model import TextModel
 from ttn_fast.utils.files import PathLike, as_paths
 
 if TYPE_CHECKING:
     from ttn_fast.index.encoder import Encoder
-    from ttn_fast.index.entries import Entry
+    from ttn_fast.index.readers import Entry
     from ttn_fast.models.network import Network
     from ttn_fast.sources.pictures import Unusable
 
@@ -42,7 +42,7 @@ def new_encoder(
     model: Artefact, device: str, precision: str, network: Network | None = None, loader: str = "auto"
 ) -> Encoder:
     from ttn_fast.index.encoder import Encoder
-    from ttn_fast.models.bundle import load_network
+    from ttn_fast.models.factory import load_network
     from ttn_fast.utils.devices import choose_device
 
     network = load_network(model) if network is None else network
@@ -62,7 +62,7 @@ class Model:
     @cached_property
     def network(self) -> Network:
         """A float32 `torch.nn.Module` in eval mode, from images to topic logits. `embed_images` follows its changes."""
-        from ttn_fast.models.bundle import load_network
+        from ttn_fast.models.factory import load_network
         from ttn_fast.utils.devices import choose_device
 
         return load_network(self._artefact).to(choose_device(self._device))
@@ -78,7 +78,7 @@ class Model:
         Example:
             >>> model.embed_images(["a.jpg", "b.jpg"], layer="fc7")
         """
-        from ttn_fast.index.entries import file_entry
+        from ttn_fast.index.readers import file_entry
 
         check_layer(layer)
         if "network" in vars(self):  # the caller has it, and may have changed its weights
@@ -124,4 +124,4 @@ def annotate(model: PathLike, images: PathLike | Iterable[PathLike], *, device: 
         {"name": str(path), "topics": text_model.main_topics(prob, 3, words=6), "words": text_model.nearest_words(prob)}
         for path, prob in zip(paths, Model(trained, device, "auto").embed_images(paths), strict=True)
     ]
-    return {"measure": models.metric(trained), "images": annotations} | trained.provenance
+    return {"measure": losses.metric(trained), "images": annotations} | trained.provenance

@@ -14,13 +14,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ttn_fast import models
 from ttn_fast.errors import InputError
 from ttn_fast.index.backends import Backend, backend
 from ttn_fast.index.copies import Copies
 from ttn_fast.index.format import OpenIndex
 from ttn_fast.index.model import new_encoder, refuse_unusable
 from ttn_fast.kernels.kl_screen import nearest_first
+from ttn_fast.models import losses
 from ttn_fast.text.text_model import require_text, warn_of_ignored
 from ttn_fast.utils.files import PathLike
 
@@ -50,7 +50,7 @@ class Searcher:
         self._device, self._gpu, self._keep = device, _named_gpu(device), keep
         self._lock, self._copies = threading.Lock(), Copies(self._index)
         model, layers = self._index.model, {layer for _, layer in self._index.vectors}
-        self._metrics = {layer: models.metric(model) if layer == "prob" else "cosine" for layer in layers}
+        self._metrics = {layer: losses.metric(model) if layer == "prob" else "cosine" for layer in layers}
         self._prepared: dict[tuple[str, str, int], Backend] = {}
 
     def by_text(self, text: str, *, k: int = 10, find: str = "images") -> Answer:
@@ -72,7 +72,7 @@ class Searcher:
         Example:
             >>> searcher.by_image("photo.jpg", layer="fc7")["results"]
         """
-        from ttn_fast.index.entries import Entry
+        from ttn_fast.index.readers import Entry
         from ttn_fast.sources.pictures import Unusable, pack_picture
 
         layer = self._layer(find, layer)

@@ -15,7 +15,7 @@ from ttn_fast.config.settings import CAFFENET, PRETRAINED, IngestSettings, Model
 from ttn_fast.errors import InputError
 from ttn_fast.kernels.crop_flip_normalise import MEAN_BGR
 from ttn_fast.models import plain
-from ttn_fast.models.bundle import WEIGHTS, load_network
+from ttn_fast.models.factory import WEIGHTS, load_network
 from ttn_fast.models.losses import LOSSES, choose_loss
 from ttn_fast.models.network import Network
 from ttn_fast.models.pretrained import PretrainedNet

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from ttn_fast.config.settings import ModelSettings
 from ttn_fast.errors import InputError
-from ttn_fast.models.bundle import RUN, WEIGHTS, save_tensors
 from ttn_fast.models.caffemodel import Layer, read_layers
 from ttn_fast.models.caffenet import CaffeNet
+from ttn_fast.models.factory import RUN, WEIGHTS, save_tensors
 from ttn_fast.storage.artefact import content_hash
 from ttn_fast.storage.output import Plan, open_output
 from ttn_fast.utils.files import PathLike, existing

@@ -56,7 +56,7 @@ def choose_loss(settings: ModelSettings, text: Artefact) -> Loss:
     """The network's own loss, or else the one for the text encoder of `text`, which is TARGETS or a MODEL."""
     if settings.spec.loss:
         return LOSSES[settings.spec.loss]
-    of_text = text_model.measure(text)
+    of_text = text_model.metric(text)
     return replace(LOSSES["sigmoid" if of_text == "kl" else "signed-sigmoid"], metric=of_text)
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from ttn_fast.corpus.store import Corpus
+from ttn_fast.storage.arrays import ArrayWriter
 from ttn_fast.storage.artefact import Artefact
 from ttn_fast.text import TextEncoder
 from ttn_fast.text.tokens import Spill, TextBatch
@@ -32,12 +33,9 @@ class Targets:
 
 
 def save_targets(encoder: TextEncoder, articles: Spill, strings: Iterator[str], folder: Path) -> None:
-    """The rows are appended to the file, not written to a mapping, so that they don't stay in memory."""
-    shape = len(articles.lengths), encoder.dimensions
-    with (folder / TARGETS).open("wb") as file, Progress("targets", shape[0]) as progress:
-        np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": shape})
+    with ArrayWriter(folder / TARGETS, "<f4") as targets, Progress("targets", len(articles.lengths)) as progress:
         for tokens in articles.batches():
             vectors = encoder.embed(TextBatch(tokens, itertools.islice(strings, len(tokens.lengths))))
-            file.write(encoder.targets(vectors).astype("<f4").tobytes())
+            targets.add(encoder.targets(vectors))
             progress.advance(len(vectors))
     np.save(folder / HAS_WORDS, articles.lengths > 0)

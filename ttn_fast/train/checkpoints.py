@@ -20,7 +20,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from ttn_fast.errors import TrainingError, diverged
-from ttn_fast.models.bundle import FORMAT_KEY, save_tensors
+from ttn_fast.models.factory import FORMAT_KEY, save_tensors
 from ttn_fast.storage.artefact import FORMAT, newer_format
 from ttn_fast.utils.files import atomic
 from ttn_fast.utils.log import logger

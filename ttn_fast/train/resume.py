@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ttn_fast.errors import InputError
-from ttn_fast.models.bundle import RUN
+from ttn_fast.models.factory import RUN
 from ttn_fast.storage.artefact import Artefact, read_sealed, write_sealed
 from ttn_fast.storage.output import Output, Plan
 from ttn_fast.train.checkpoints import checkpoint_files

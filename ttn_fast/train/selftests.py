@@ -9,7 +9,7 @@ import torch.distributed as dist
 from ttn_fast.config.settings import ModelSettings, TrainSettings
 from ttn_fast.kernels import cuda
 from ttn_fast.kernels.selftest import at_most
-from ttn_fast.models.start import new_network
+from ttn_fast.models.factory import new_network
 from ttn_fast.train.cuda_graph import WARM_UP
 from ttn_fast.train.distributed import SINGLE_PROCESS, DistributedContext
 from ttn_fast.train.trainer import Trainer

@@ -138,7 +138,7 @@ def storable(text: str) -> str:
 
 MARKER = ".ttn-output"  # in every folder that ttn-fast writes, from the first moment
 REPORT = "report.html"
-_OUTPUT_SUFFIXES = {".bin", ".damaged", ".json", ".jsonl", ".npy", ".parquet", ".safetensors", ".ttn"}
+_OUTPUT_SUFFIXES = {".bin", ".damaged", ".json", ".jsonl", ".npy", ".npz", ".parquet", ".safetensors", ".ttn"}
 _OUTPUT_NAMES = {"forms.tsv", "words.txt", "profile.png", "profile.txt", REPORT}  # users' files share these suffixes
 
 

@@ -4,8 +4,8 @@ import torch.nn.functional as F
 from drawn_voc import COLOURS, draw_voc
 from torchvision.ops import box_iou
 
-from ttn_fast.config.settings import CAFFENETS, DetectSettings, ModelSettings
-from ttn_fast.data.sampler import SampleStream
+from ttn_fast.config.settings import NETWORKS, DetectSettings, ModelSettings
+from ttn_fast.data.sampler import Sampler
 from ttn_fast.evaluate.datasets import Voc
 from ttn_fast.evaluate.detection.boxes import Objects, moved, offsets_between
 from ttn_fast.evaluate.detection.detector import DetectionTask, Detector, detection_loss, sample_regions, scaled_image
@@ -13,7 +13,7 @@ from ttn_fast.evaluate.detection.scenes import from_mat, read_scenes
 from ttn_fast.evaluate.detection.task import PROTOCOL
 from ttn_fast.kernels.crop_flip_normalise import MEAN_BGR
 from ttn_fast.models.caffenet import CaffeNet
-from ttn_fast.train.learner import Learner
+from ttn_fast.train.trainer import Trainer
 
 CPU = torch.device("cpu")
 
@@ -29,7 +29,7 @@ def task(tmp_path_factory):
     voc = Voc(draw_voc(tmp_path_factory.mktemp("voc"), 6, 1))
     scenes = read_scenes(voc.split("trainval"), voc.root / "Annotations", voc.classes)
     proposals = from_mat(voc.root / "proposals/voc_2007_trainval.mat", scenes)
-    stream = SampleStream(torch.arange(6).numpy(), 2, ModelSettings(), seed=0)
+    stream = Sampler(torch.arange(6).numpy(), 2, ModelSettings(), seed=0)
     return DetectionTask(scenes, proposals, stream, DetectSettings(short_side=144), CPU)
 
 
@@ -56,7 +56,7 @@ def test_a_quarter_of_the_regions_are_foreground_and_the_rest_are_near_misses():
 def test_scaled_and_flipped_regions_lead_to_their_objects_pixels(task):
     flips = set()
     for step, (images, regions, labels, offsets) in zip(range(4), task.batches(0), strict=False):
-        flips.update(task.stream.at(step).crops[:, 2])
+        flips.update(task.sampler.at(step).crops[:, 2])
         assert images.shape == (2, 3, 144, 240)
         rgb = (images.permute(0, 2, 3, 1) + torch.tensor(MEAN_BGR)).flip(3)
         for region, label, offset in zip(regions[labels > 0], labels[labels > 0], offsets[labels > 0], strict=True):
@@ -97,15 +97,15 @@ def test_the_grid_and_the_stride_are_the_models(backbone, crop_size, grid, strid
         assert lit.mean(0).tolist() == [place, place]
 
 
-@pytest.mark.parametrize("backbone", CAFFENETS)
+@pytest.mark.parametrize("backbone", NETWORKS)
 @pytest.mark.parametrize(("is_trained", "dtype"), [(True, torch.bfloat16), (False, torch.float32)])
 def test_a_trained_first_layer_and_its_statistics_stay_as_they_are(task, backbone, is_trained, dtype):
     network = detector(backbone, 115, is_trained)
     before = {name: tensor.clone() for name, tensor in network.state_dict().items()}
-    learner = Learner(network, PROTOCOL, CPU, dtype, loss=detection_loss)
-    learner.step(*next(task.batches(0)), rate=0.1)
-    learner.restore(learner.state())
-    same = {name for name, tensor in learner.weights().items() if torch.equal(tensor, before[name])}
+    trainer = Trainer(network, PROTOCOL, CPU, dtype, loss=detection_loss)
+    trainer.step(*next(task.batches(0)), learning_rate=0.1)
+    trainer.load_state_dict(trainer.state_dict())
+    same = {name for name, tensor in trainer.weights().items() if torch.equal(tensor, before[name])}
     kept = {name for name in before if name.startswith("conv1.") or "running" in name or "tracked" in name}
     assert same == (kept if is_trained else set())
 

@@ -15,7 +15,7 @@ from ttn_fast.apps.report.run import NotApplicable, Picture, Run, Sample, draw_s
 from ttn_fast.config import checked_seed
 from ttn_fast.errors import InputError
 from ttn_fast.index.model import new_encoder
-from ttn_fast.models.bundle import load_network
+from ttn_fast.models.factory import load_network
 from ttn_fast.utils.files import REPORT, PathLike, atomic, storable
 
 _MOST_PICTURES, _MOST_TEXTS = 20_000, 50

@@ -20,9 +20,9 @@ from ttn_fast.corpus.store import DROP_LOG
 from ttn_fast.errors import InputError
 from ttn_fast.index.backends import backend
 from ttn_fast.index.encoder import Encoder
-from ttn_fast.index.entries import Entry
 from ttn_fast.index.model import refuse_unusable
-from ttn_fast.models.bundle import RUN
+from ttn_fast.index.readers import Entry
+from ttn_fast.models.factory import RUN
 from ttn_fast.sources.pictures import SIDE
 from ttn_fast.storage.artefact import read_sealed
 from ttn_fast.storage.output import Plan

@@ -12,16 +12,16 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from ttn_fast import models
 from ttn_fast.config.settings import LAYERS
 from ttn_fast.corpus.store import IMAGE_COLUMNS
 from ttn_fast.errors import InputError
 from ttn_fast.index.backends import backend
 from ttn_fast.index.encoder import BATCH_SIZE, Encoder
-from ttn_fast.index.entries import Entry
 from ttn_fast.index.format import OpenIndex
 from ttn_fast.index.model import refuse_unusable
 from ttn_fast.index.originals import row_picture
+from ttn_fast.index.readers import Entry
+from ttn_fast.models import losses
 from ttn_fast.sources.pictures import SIDE
 from ttn_fast.storage.artefact import MANIFEST, Artefact, locate
 from ttn_fast.text.targets import Targets
@@ -45,7 +45,7 @@ class Run:
         self.model = self.index.model if self.index else Artefact.open(model, "model")
         self.name = folder.resolve().parent.name if folder.resolve().name == kind else folder.resolve().name
         self.text_model = TextModel.of(self.model) if has_text(self.model) else None
-        self.backend = backend(models.metric(self.model))
+        self.backend = backend(losses.metric(self.model))
         self.topic_words = getattr(self.text_model.encoder, "topic_words", None) if self.text_model else None
         self.pretrained: str | None = self.model.summary.get("pretrained")
         self.targets, self.why_no_corpus = _training_data(self.model)

@@ -12,7 +12,7 @@ from torch import Tensor
 from torchvision.ops import box_iou, nms, roi_pool
 
 from ttn_fast.config.settings import DetectSettings
-from ttn_fast.data.sampler import Samples, SampleStream, drawn
+from ttn_fast.data.sampler import Sampler, Samples, drawn
 from ttn_fast.evaluate.detection.boxes import Detections, Objects, clipped, mirrored, moved, offsets_between
 from ttn_fast.evaluate.detection.scenes import Scene, open_whole
 from ttn_fast.evaluate.tuner import new_outputs
@@ -67,7 +67,7 @@ class DetectionTask:
 
     scenes: Sequence[Scene]
     proposals: Sequence[Tensor]
-    stream: SampleStream
+    stream: Sampler
     settings: DetectSettings
     device: torch.device
 
@@ -76,7 +76,7 @@ class DetectionTask:
         for batch in map_ahead(lambda asked: self._batch(*asked), steps, AHEAD):
             yield tuple(tensor.to(self.device) for tensor in batch)
 
-    def evaluate(self, network: Forward) -> dict[str, float]:
+    def evaluate(self, network: Network) -> dict[str, float]:
         return {}
 
     def _batch(self, step: int, samples: Samples) -> tuple[Tensor, ...]:

@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from ttn_fast.config.settings import DetectSettings, TrainSettings
-from ttn_fast.data.sampler import SampleStream
+from ttn_fast.data.sampler import Sampler
 from ttn_fast.errors import InputError
 from ttn_fast.evaluate.datasets import Voc
 from ttn_fast.evaluate.detection.boxes import detection_ap, proposal_recall
@@ -73,7 +73,7 @@ def evaluate_voc_detect(
 
     def precisions(untrained: bool) -> list[float]:
         detector = Detector(tuner.network(untrained), len(voc.classes), keeps_first_layer=not untrained)
-        stream = SampleStream(rows, tuner.train.batch_size, detector.settings, seed)
+        stream = Sampler(rows, tuner.train.batch_size, detector.settings, seed)
         task, name = DetectionTask(train, train_boxes, stream, detect, tuner.device), "voc-detect"
         learned = [voc.classes, _fingerprint(train, train_boxes)]
         tuner.tune(name + ", untrained" * untrained, detector, task, detection_loss, len(rows), learned)

@@ -1,0 +1,89 @@
+"""Making a network: new, or from a MODEL. And writing its part of a MODEL: the weights, and what they were trained on."""
+
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from ttn_fast.config.settings import ModelSettings
+from ttn_fast.corpus.store import Corpus
+from ttn_fast.errors import InputError
+from ttn_fast.models.losses import LOSSES, Loss, choose_loss
+from ttn_fast.models.network import Network
+from ttn_fast.storage.artefact import FORMAT_1, Artefact
+from ttn_fast.utils.files import naming_full_disk
+
+WEIGHTS = "model.safetensors"
+RUN = "run.json"  # only in a folder that `ttn train` has begun
+FORMAT_KEY = "ttn-fast"  # in a safetensors file's metadata
+_TRAINED_ON = "trained_on.npz"
+
+
+@torch.no_grad()
+def new_network(settings: ModelSettings, mean_targets: Tensor, seed: int, loss: Loss = LOSSES["sigmoid"]) -> Network:
+    """The registered network of `settings.backbone`, with the weights that training starts from."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        (network := resolve_name(settings.spec.network)(settings, len(mean_targets), seed, loss)).initialise(
+            mean_targets
+        )
+    return network
+
+
+def untrained_like(network: Network) -> Network:
+    """The same network, from its starting weights."""
+    if network.settings.is_pretrained:
+        raise InputError("This model has a pretrained backbone, so it never was untrained. Leave out --untrained.")
+    outputs, loss = network.fc8.out_features, network.loss
+    return new_network(
+        network.settings, torch.full([outputs], 1 / outputs if loss.metric == "kl" else 0.5), network.seed, loss
+    )
+
+
+def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
+    path.touch()
+    usual_mode = path.stat().st_mode  # safetensors makes files that only their owner can read
+    with naming_full_disk(path):  # here already, as the other processes of a run are told only of an OSError
+        save_file(
+            {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, path, {FORMAT_KEY: str(FORMAT_1)}
+        )
+    path.chmod(usual_mode)
+
+
+def save_network(network: Network, weights: dict[str, Tensor], folder: Path) -> None:
+    """`weights` are its float32 ones."""
+    save_tensors(weights, folder / WEIGHTS)
+    network.save_extras(folder)
+
+
+def load_network(model: Artefact) -> Network:
+    weights, settings = model.load(WEIGHTS, load_file), ModelSettings.stored(model.settings)
+    arguments = settings, len(weights["fc8.bias"]), model.settings["seed"], choose_loss(settings, model)
+    return resolve_name(settings.spec.network).from_weights(model, weights, *arguments).eval()
+
+
+class TrainedOn(NamedTuple):
+    """The pictures that a model was trained on, by content, so that an evaluation can leave them out."""
+
+    hashes: np.ndarray  # each picture's `jpeg_hash`, as a corpus stores it
+    quality: int  # of those JPEGs, which is the only setting that changes them
+
+    @classmethod
+    def of(cls, corpus: Corpus, images: np.ndarray) -> Self:
+        return cls(np.unique(corpus.hashes_of(images)), corpus.quality)
+
+
+def save_trained_on(corpus: Corpus, images: np.ndarray, folder: Path) -> None:
+    np.savez(folder / _TRAINED_ON, **TrainedOn.of(corpus, images)._asdict())
+
+
+def load_trained_on(model: Artefact) -> TrainedOn | None:
+    """None for a model of format 1, or an imported one."""
+    if _TRAINED_ON not in model.files:
+        return None
+    with np.load(model.checked_file(_TRAINED_ON)) as stored:
+        return TrainedOn(stored["hashes"], int(stored["quality"]))
