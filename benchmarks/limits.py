@@ -8,8 +8,8 @@ import torch
 
 from ttn_fast.apps.profile.layers import matrix_product_flops
 from ttn_fast.apps.profile.trials import seconds_per_call
+from ttn_fast.errors import is_installed
 from ttn_fast.utils.devices import DTYPES, choose_precision, describe_device
-from ttn_fast.utils.extras import is_installed
 
 _PACKAGES = ("torch", "torchvision", "numba", "numpy", "pillow", "gensim", "simplemma")
 _BEYOND_ANY_CACHE = 2**30  # bytes

@@ -38,8 +38,8 @@ def main() -> None:
     # Not at the top: a process whose start is timed imports this file too.
     import limits
 
+    from ttn_fast.errors import require
     from ttn_fast.utils.devices import choose_device
-    from ttn_fast.utils.extras import require
     from ttn_fast.utils.files import write_json
 
     require("bench", "The benchmarks", "faiss", "torchvision")

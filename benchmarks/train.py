@@ -24,10 +24,10 @@ from stock import flop_per_image, stock_caffenet
 
 import ttn_fast
 from ttn_fast.data.decoders import NAMES, missing
+from ttn_fast.errors import is_installed
 from ttn_fast.kernels.crop_flip_normalise import MEAN_BGR
 from ttn_fast.text.targets import Targets
 from ttn_fast.utils.devices import DTYPES, choose_precision, tune_process
-from ttn_fast.utils.extras import is_installed
 from ttn_fast.utils.parallel import thread_count
 
 _MOST_FILES = 20_000

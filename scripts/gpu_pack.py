@@ -22,7 +22,7 @@ from ttn_fast.storage.artefact import Artefact
 MOST_BYTES = 40_000_000
 # Not their whole trees: TensorBoard's server and gRPC, 13 MB, are never imported.
 WHEELS = [
-    *("click", "filelock", "packaging", "psutil", "safetensors", "simplejpeg", "xxhash"),
+    *("click", "filelock", "lazy-loader", "packaging", "psutil", "safetensors", "simplejpeg", "xxhash"),
     *("rich", "markdown-it-py", "mdurl", "pygments"),
     *("tensorboard", "absl-py", "protobuf"),
     *("matplotlib", "contourpy", "cycler", "fonttools", "kiwisolver", "pyparsing", "python-dateutil", "six"),

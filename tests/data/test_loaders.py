@@ -20,13 +20,13 @@ from ttn_fast.corpus.store import Corpus
 from ttn_fast.data import decoders, loaders
 from ttn_fast.data.decoders import cpu, nvjpeg, selftests
 from ttn_fast.data.sampler import Sampler, split
+from ttn_fast.errors import is_installed
 from ttn_fast.kernels import cuda
 from ttn_fast.kernels.selftest import Result
 from ttn_fast.sources.pictures import Unusable
 from ttn_fast.storage import artefact
 from ttn_fast.text.targets import Targets
 from ttn_fast.train.trainer import Trainer
-from ttn_fast.utils.extras import is_installed
 
 NEEDS_DALI = pytest.mark.skipif(not is_installed("nvidia.dali"), reason="DALI is not installed")
 DECODERS = [pytest.param(name, marks=[NEEDS_DALI] * ("dali" in name)) for name in decoders.NAMES]

@@ -12,10 +12,10 @@ from PIL import Image, ImageCms
 from tiny import contents, picture
 
 import ttn_fast
+from ttn_fast import errors
 from ttn_fast.config.settings import LAYERS
 from ttn_fast.data.decoders import choose_decoder, resized
 from ttn_fast.sources.pictures import pack_picture
-from ttn_fast.utils import extras
 
 WITHOUT_TTN_FAST = """
 import sys
@@ -107,6 +107,6 @@ def test_nothing_is_overwritten_unasked(ttn, models, tmp_path, monkeypatch):
     ]:
         refused = ttn("export", models["caffenet"], *flags)
         assert (refused.status, message in refused.err) == (2, True), refused.err
-    monkeypatch.setattr(extras, "is_installed", lambda _: False)
+    monkeypatch.setattr(errors, "is_installed", lambda _: False)
     assert 'pip install ".[onnx]"' in ttn("export", models["caffenet"], "--out", tmp_path / "new.onnx").err
     assert (contents(tmp_path), contents(models["caffenet"])) == before

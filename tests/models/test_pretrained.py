@@ -14,10 +14,10 @@ from safetensors.torch import load_file, save_file
 from tiny import picture, read_jsonl
 
 import ttn_fast
+from ttn_fast import errors
 from ttn_fast.models import backbones
 from ttn_fast.models.plain import Backbone
 from ttn_fast.sources.pictures import pack_picture
-from ttn_fast.utils import extras
 
 
 @pytest.fixture
@@ -224,7 +224,7 @@ def test_names_become_hub_names(monkeypatch, folder):
 def test_run_refuses_a_slip_or_a_missing_extra_before_it_ingests(ttn, source, tmp_path, monkeypatch):
     refused = ttn("run", source, "--out", tmp_path / "out", "--set=model.backbone=caffenet_bn")
     assert (refused.status, "Did you mean caffenet-bn?" in refused.err) == (2, True)
-    monkeypatch.setattr(extras, "is_installed", lambda module: module != "timm")
+    monkeypatch.setattr(errors, "is_installed", lambda module: module != "timm")
     refused = ttn("run", source, "--out", tmp_path / "out", "--recipe=pretrained")
     assert (refused.status, 'pip install ".[pretrained]"' in refused.err) == (2, True)
     assert not (tmp_path / "out").exists()

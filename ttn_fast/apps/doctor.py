@@ -8,8 +8,7 @@ from functools import partial
 from importlib import metadata
 from typing import Any
 
-from ttn_fast.errors import InputError
-from ttn_fast.utils.extras import is_installed
+from ttn_fast.errors import InputError, is_installed
 
 _PACKAGES = [
     "ttn-fast",

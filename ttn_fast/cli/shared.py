@@ -10,6 +10,7 @@ import click
 from ttn_fast.config import parse_assignment
 from ttn_fast.errors import InputError, TrainingError
 from ttn_fast.utils.log import logger, printable
+from ttn_fast.utils.parallel import set_threads
 
 Decorator = Callable[[Any], Any]
 
@@ -24,8 +25,6 @@ def together(*options: Decorator) -> Decorator:
 
 
 def _limit_threads(_context: click.Context, _option: click.Parameter, count: int | None) -> None:
-    from ttn_fast.utils.parallel import set_threads
-
     set_threads(count)
 
 

@@ -15,10 +15,9 @@ from torch import Tensor
 
 from ttn_fast.config import suggestion
 from ttn_fast.config.settings import NETWORKS, ModelSettings
-from ttn_fast.errors import InputError
+from ttn_fast.errors import InputError, require
 from ttn_fast.models.plain import Backbone
 from ttn_fast.storage.artefact import content_hash, digest
-from ttn_fast.utils.extras import require
 from ttn_fast.utils.log import logger
 
 _CONFIG, _PREPROCESSOR, _WEIGHTS, _SHARDS = (

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ttn_fast.config.settings import CAFFENET, PRETRAINED, IngestSettings, ModelSettings
-from ttn_fast.errors import InputError
+from ttn_fast.errors import InputError, require
 from ttn_fast.kernels.crop_flip_normalise import MEAN_BGR
 from ttn_fast.models import plain
 from ttn_fast.models.factory import WEIGHTS, load_network
@@ -22,7 +22,6 @@ from ttn_fast.models.pretrained import PretrainedNet
 from ttn_fast.sources.pictures import SIDE
 from ttn_fast.storage.artefact import FORMAT_1, MANIFEST, Artefact
 from ttn_fast.storage.output import Plan, open_output
-from ttn_fast.utils.extras import require
 from ttn_fast.utils.files import PathLike, atomic, write_json
 
 _OUTPUTS = ("prob", "fc7", "fc6", "pool5")

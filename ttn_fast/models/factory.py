@@ -1,4 +1,4 @@
-"""Making a network: new, or from a MODEL. And writing its part of a MODEL: the weights, and what they were trained on."""
+"""Making a network, new or from a MODEL, and writing a MODEL's weights and what they were trained on."""
 
 from pathlib import Path
 from pkgutil import resolve_name

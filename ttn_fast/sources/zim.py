@@ -9,11 +9,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ttn_fast.errors import InputError
+from ttn_fast.errors import InputError, extra_command
 from ttn_fast.sources.base import MAX_RECORD, Dropped, Item, Missing, Picture, ReadOptions, Source, Stored
 from ttn_fast.sources.markup.html import as_article, read_html
 from ttn_fast.sources.pictures import Original, Unusable, original_format
-from ttn_fast.utils.extras import extra_command
 from ttn_fast.utils.files import fingerprint_files
 
 _MAGIC = b"ZIM\x04"

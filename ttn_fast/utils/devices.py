@@ -11,8 +11,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from ttn_fast.errors import InputError
-from ttn_fast.utils.extras import extra_command
+from ttn_fast.errors import InputError, extra_command
 from ttn_fast.utils.parallel import launcher_number, local_process_count, thread_limit
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}

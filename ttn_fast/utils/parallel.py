@@ -29,7 +29,11 @@ _limit: int | None = None
 
 
 def set_threads(count: int | None) -> None:
-    """Limit every later call to `count` cores. `None` lifts the limit."""
+    """Limit every later call to `count` cores. `None` lifts the limit.
+
+    Example:
+        >>> ttn_fast.set_threads(4)
+    """
     global _limit
     if count is not None and count < 1:
         raise InputError(f"threads must be 1 or more, not {count}.")

@@ -7,10 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ttn_fast.data.decoders.pool import DecoderPool
-from ttn_fast.errors import InputError
+from ttn_fast.errors import InputError, is_installed
 from ttn_fast.kernels import selftest
 from ttn_fast.utils.devices import install_command
-from ttn_fast.utils.extras import is_installed
 from ttn_fast.utils.parallel import thread_count
 
 NAMES = ("cpu", "nvjpeg", "dali", "nvjpeg+cpu", "dali+cpu")  # `+cpu` adds the cores to the GPU's decoder

@@ -12,13 +12,12 @@ from PIL import Image
 from scipy.io import loadmat
 from torch import Tensor
 
-from ttn_fast.errors import InputError
+from ttn_fast.errors import InputError, extra_command
 from ttn_fast.evaluate.datasets import Split, find_root, require_files, some
 from ttn_fast.evaluate.detection.boxes import Objects, clipped, from_voc
 from ttn_fast.evaluate.features import cached_array, read_all
 from ttn_fast.sources.pictures import MAX_PIXELS, open_picture
 from ttn_fast.storage.artefact import FORMAT
-from ttn_fast.utils.extras import extra_command
 from ttn_fast.utils.files import PathLike
 
 MAX_BYTES = 2**22  # of an annotation
