@@ -63,7 +63,7 @@ for source in dist/*.whl dist/*.tar.gz "git+file://$scratch/repository.git"; do
   expect 1 "Permission denied" touch "$site/ttn_fast/kernels/__pycache__/written"
   expect 0 "KERNEL scan" env/bin/python -c '
 from pathlib import Path
-from ttn_fast.synthetic import draw_corpus
+from ttn_fast.apps.demo import draw_corpus
 from ttn_fast.kernels.cuda import source_code
 draw_corpus(Path("work/source"), 60)
 print(source_code("kl_topk"))'
