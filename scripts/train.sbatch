@@ -16,9 +16,9 @@ set -u
 is_time_up=false
 trap 'is_time_up=true; scancel --signal=TERM "$SLURM_JOB_ID"' USR1 # reaches the job's steps, not this shell
 
-leader=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
+master_addr=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 srun torchrun --nnodes="$SLURM_NNODES" --nproc-per-node=gpu \
-  --rdzv-backend=c10d --rdzv-id="$SLURM_JOB_ID" --rdzv-endpoint="$leader:$((20000 + SLURM_JOB_ID % 10000))" \
+  --rdzv-backend=c10d --rdzv-id="$SLURM_JOB_ID" --rdzv-endpoint="$master_addr:$((20000 + SLURM_JOB_ID % 10000))" \
   -m ttn_fast train "$@" &
 
 wait $! # in the background, because a trap only runs between commands

@@ -16,7 +16,7 @@ from tiny import TINY, items, picture, vast_png
 
 import ttn_fast
 from ttn_fast.sources import excel, pictures
-from ttn_fast.train import setup
+from ttn_fast.train import run
 from ttn_fast.utils import devices
 
 SCRIPT = """
@@ -89,7 +89,7 @@ def test_a_run_leaves_torchs_and_the_loggers_settings(source, tmp_path, monkeypa
     def tune_as_for_a_gpu(*_, **__):
         torch.backends.cudnn.benchmark = True
 
-    monkeypatch.setattr(setup, "tune_process", tune_as_for_a_gpu)
+    monkeypatch.setattr(run, "tune_process", tune_as_for_a_gpu)
     monkeypatch.setattr(devices, "tune_process", tune_as_for_a_gpu)
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
     monkeypatch.setattr(logging.getLogger("gensim"), "level", logging.WARNING)

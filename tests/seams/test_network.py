@@ -38,5 +38,8 @@ def test_a_toy_network_trains_embeds_and_is_searched(ttn, source, tmp_path, monk
     assert model.embed_images(photo, "pool5").shape == (1, 20)
     np.testing.assert_allclose(model.embed_images(photo).sum(), 1, rtol=1e-5)
 
+    assert ttn("report", tmp_path, "--out", tmp_path / "report.html").status == 0
+    assert "The network colours, trained" in (tmp_path / "report.html").read_text()
+
     refused = ttn("export", tmp_path / "model", "--format=torch", "--out", tmp_path / "export")
     assert (refused.status, "no plain PyTorch form" in refused.err) == (2, True)

@@ -122,11 +122,11 @@ def test_a_kill_at_each_file_operation_of_a_takeover(tmp_path):
     old, new, seen = run("old", 9), run("new", 3), []
     for nth in itertools.count():
         model = lay_out(tmp_path / str(nth), old | {"checkpoints/mine.safetensors": "mine"})
-        lay_out(resume.begin_aside(model), new)
-        if not is_killed(partial(resume.take_over, model), nth):
+        lay_out(resume.stage_replacement(model), new)
+        if not is_killed(partial(resume.commit_replacement, model), nth):
             break
         seen.append(resume.run_file(model).read_text())
-        resume.settle(model)
+        resume.finish_replacement(model)
         found = {str(name): content.decode() for name, content in contents(model).items()}
         assert found == {"old": old, "new": new}[seen[-1]] | {"checkpoints/mine.safetensors": "mine"}
     assert seen[0] == "old" and seen[1:] == ["new"] * (len(seen) - 1) and len(seen) > 8

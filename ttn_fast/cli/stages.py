@@ -31,7 +31,7 @@ def ingest(as_json: bool, **arguments: Any) -> None:
     A SOURCE is a table (CSV, TSV, Excel, JSONL or Parquet), a folder of HTML or Markdown pages, a folder of image and
     text pairs, a Kiwix ZIM, a MediaWiki XML dump, WebDataset tars, WIT's Parquet, or one of the paper's sets.
 
-    The same command resumes. Under torchrun or in a SLURM array, each process takes a share.
+    The same command resumes. Under torchrun or in a SLURM array, each process takes a shard.
     """
     from ttn_fast.corpus.ingest import describe
 
@@ -108,7 +108,7 @@ def embed(as_json: bool, **arguments: Any) -> None:
 
 def embed_lines(result: dict[str, Any], index: Path) -> Iterator[str]:
     if result.get("unfinished"):
-        yield f"{index}: this process's share is done. The last process to finish completes the index."
+        yield f"{index}: this process's shard is done. The last process to finish completes the index."
         return
     layers = ", ".join(f"{dimensions:,} numbers from {layer}" for layer, dimensions in result["layers"].items())
     yield f"{index}: {result['rows']:,} images, each as {layers}."

@@ -131,6 +131,10 @@ class ModelSettings(Settings):
         return self.backbone not in NETWORKS
 
     @property
+    def is_caffenet(self) -> bool:
+        return self.spec.network == CAFFENET.network
+
+    @property
     def is_frozen(self) -> bool:
         return self.is_pretrained and not self.finetune
 

@@ -42,7 +42,7 @@ def ingest(
 
 def describe(summary: dict[str, Any], corpus: Path) -> str:
     if summary.get("unfinished"):
-        return f"{corpus}: this process's share is done. The last process to finish completes the corpus."
+        return f"{corpus}: this process's shard is done. The last process to finish completes the corpus."
     dropped = ", ".join(f"{count:,} {reason}" for reason, count in summary["dropped"].items())
     kept = f"{corpus}: {summary['articles']:,} articles, {summary['images']:,} images."
     return f"{kept} Dropped: {dropped}; see {corpus / DROP_LOG}." if dropped else f"{kept} Nothing was dropped."

@@ -84,7 +84,7 @@ def split(targets: Targets, held_out_share: float, seed: int) -> tuple[np.ndarra
     return trained, unseen[~np.isin(places[unseen], places[trained])]
 
 
-def mixup_share(seed: int, step: int) -> float:
+def mixup_weight(seed: int, step: int) -> float:
     """How much of its neighbour a step blends into each sample: up to a half, and mostly little."""
     return 0.5 * (int(_hash(seed, _MIXUP, step)[0]) / 2**64) ** 2
 

@@ -88,10 +88,10 @@ class _Classifier:
 class _Batches:
     crops: Callable[[np.ndarray, np.ndarray], Tensor]
     labels: np.ndarray
-    stream: Sampler
+    sampler: Sampler
 
     def batches(self, start: int) -> Generator[tuple[Tensor, ...], None, None]:
-        for rows, crops, _ in self.stream.starting_at(start):
+        for rows, crops, _ in self.sampler.starting_at(start):
             yield (images := self.crops(rows, crops)), upload(self.labels[rows], images.device)
 
     def evaluate(self, network: Network) -> dict[str, Any]:

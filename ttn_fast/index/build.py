@@ -133,7 +133,7 @@ class _EmbedJob(Job):
         return plan, _vector_plan(plan)
 
     def up_to_date(self, plan: Plan) -> Artefact | None:
-        """If the previous index is not, its rows are catalogued for reuse."""
+        """An index that is out of date has its rows catalogued, so that unchanged inputs keep their vectors."""
         self._previous = previous = _reusable_index(self.output, plan)
         if not previous:
             return None

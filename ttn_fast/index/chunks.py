@@ -1,4 +1,4 @@
-"""The sharded half of embed. A chunk holds 10 s of work, as whole inputs in the files of an index."""
+"""Embedding one rank's shard as chunks. A chunk is 10 s of work, in an index's own files, and splits no input."""
 
 import fnmatch
 import itertools

@@ -22,7 +22,7 @@ class CaffeNet(Network):
 
     def __init__(self, settings: ModelSettings, outputs: int, seed: int = 0, loss: Loss = LOSSES["sigmoid"]) -> None:
         super().__init__(settings, outputs, seed, loss)
-        self.has_batch_norm, self._is_short = settings.backbone == "caffenet-bn", settings.backbone == "caffenet-6"
+        self.has_batch_norm, self._is_short = map(settings.backbone.startswith, ("caffenet-bn", "caffenet-6"))
         c1, c2, c3, c4, c5 = settings.channels
         groups, bias = (1, False) if self.has_batch_norm else (2, True)
         pools = 2 if self._is_short else 3

@@ -24,13 +24,13 @@ _TRAINED_ON = "trained_on.npz"
 
 
 @torch.no_grad()
-def new_network(settings: ModelSettings, mean_targets: Tensor, seed: int, loss: Loss = LOSSES["sigmoid"]) -> Network:
+def new_network(settings: ModelSettings, mean_targets: Tensor, seed: int, loss: Loss | None = None) -> Network:
     """The registered network of `settings.backbone`, with the weights that training starts from."""
+    loss = loss or LOSSES[settings.spec.loss or "sigmoid"]
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        (network := resolve_name(settings.spec.network)(settings, len(mean_targets), seed, loss)).initialise(
-            mean_targets
-        )
+        network = resolve_name(settings.spec.network)(settings, len(mean_targets), seed, loss)
+        network.initialise(mean_targets)
     return network
 
 
@@ -39,9 +39,8 @@ def untrained_like(network: Network) -> Network:
     if network.settings.is_pretrained:
         raise InputError("This model has a pretrained backbone, so it never was untrained. Leave out --untrained.")
     outputs, loss = network.fc8.out_features, network.loss
-    return new_network(
-        network.settings, torch.full([outputs], 1 / outputs if loss.metric == "kl" else 0.5), network.seed, loss
-    )
+    mean_targets = torch.full([outputs], 1 / outputs if loss.metric == "kl" else 0.5)
+    return new_network(network.settings, mean_targets, network.seed, loss)
 
 
 def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:

@@ -37,13 +37,13 @@ class TextTopicNet(nn.Module):
 
     def __init__(self, config: dict[str, Any]) -> None:
         super().__init__()
-        self.config, self._has_batch_norm = config, config["backbone"] == "caffenet-bn"
+        self.config, self._has_batch_norm = config, config["backbone"].startswith("caffenet-bn")
         if config["pretrained"]:
             self.backbone = Backbone(config["pretrained"])
         else:
             c1, c2, c3, c4, c5 = config["channels"]
             groups, bias = (1, False) if self._has_batch_norm else (2, True)
-            self._is_short = config["backbone"] == "caffenet-6"
+            self._is_short = config["backbone"].startswith("caffenet-6")
             self.conv1 = nn.Conv2d(3, c3 if self._is_short else c1, 11, stride=4)
             if not self._is_short:
                 self.conv2 = nn.Conv2d(c1, c2, 5, padding=2, groups=groups)

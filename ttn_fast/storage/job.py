@@ -112,7 +112,7 @@ class Job(ExitStack, ABC):
         return self.output.up_to_date(plan)
 
     def resume(self) -> None:
-        """Look over the chunks of earlier runs, while no other rank can."""
+        """Check and tidy the chunks of earlier runs. `--out` is locked, so no other rank does so too."""
 
     @abstractmethod
     def compute(self, shard: Shard) -> None:
@@ -134,7 +134,7 @@ class Job(ExitStack, ABC):
 class WorkDirectory:
     """`<out>/.ttn-<command>`: a folder of chunks, their plan, and a lock and a scratch folder for each running rank.
 
-    Hold the lock of `--out` while calling it.
+    On disk, chunks are in `parts-<plan>` and scratch is `share-<rank>-of-<world size>`. Call it with `--out` locked.
     """
 
     def __init__(self, output: Output, shard: Shard, command: str, chunk_pattern: str) -> None:
@@ -190,7 +190,7 @@ class WorkDirectory:
             self._remove(folder)
 
     def _compared(self, plan: Plan) -> tuple[Plan, list[str]]:
-        """`plan` and how it differs from the saved one. If in nothing, the saved one, which may lack newer settings."""
+        """The plan to use, and its differences from the saved one. An equal saved plan wins, as it named the folder."""
         with suppress(FileNotFoundError, DamagedRecord):  # no work is lost: a folder's name is a hash of its plan
             saved = Plan(**read_sealed(self._root / "plan.json", ""))
             return (plan, differences) if (differences := plan.differences(saved)) else (saved, [])

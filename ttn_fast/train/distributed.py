@@ -42,7 +42,7 @@ class DistributedContext:
         """Also in a process group of one, so that one GPU can try the code for many."""
         return self.world_size > 1 or self.control_group is not None
 
-    def share(self, count: int) -> slice:
+    def local_slice(self, count: int) -> slice:
         """This rank's slice of `count` things. The slices differ in length by one at most."""
         return slice(count * self.rank // self.world_size, count * (self.rank + 1) // self.world_size)
 

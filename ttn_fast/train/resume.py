@@ -19,7 +19,7 @@ from ttn_fast.train.checkpoints import checkpoint_files
 from ttn_fast.train.metrics import event_files
 from ttn_fast.utils.files import sync_folder
 
-_ASIDE, _TAKING_OVER = ".ttn-next-run", ".ttn-taking-over"
+_STAGED, _COMMITTED = ".ttn-next-run", ".ttn-taking-over"
 FREE_TO_CHANGE = {
     "feed.loader",
     "train.cuda_graph",
@@ -90,22 +90,22 @@ def _stored(folder: Path) -> dict[str, Any]:
     return read_sealed(file, "Restore it, or start again with --overwrite.") if file.exists() else {}
 
 
-def begin_aside(model: Path) -> Path:
-    (folder := model / _ASIDE).mkdir()
+def stage_replacement(model: Path) -> Path:
+    (folder := model / _STAGED).mkdir()
     return folder
 
 
-def take_over(model: Path) -> None:
-    sync_folder(model / _ASIDE)
-    (model / _ASIDE).rename(model / _TAKING_OVER)
+def commit_replacement(model: Path) -> None:
+    sync_folder(model / _STAGED)
+    (model / _STAGED).rename(model / _COMMITTED)
     sync_folder(model)
-    settle(model)
+    finish_replacement(model)
 
 
-def settle(model: Path) -> None:
-    """Finish a takeover that had begun, and drop a run that never reached one."""
-    shutil.rmtree(model / _ASIDE, ignore_errors=True)
-    if not (new := model / _TAKING_OVER).exists():
+def finish_replacement(model: Path) -> None:
+    """Finish a replacement that was committed, and drop one that was only staged."""
+    shutil.rmtree(model / _STAGED, ignore_errors=True)
+    if not (new := model / _COMMITTED).exists():
         return
     if (new / RUN).exists():  # it moves first, so until then all these are the old run's
         for file in [*checkpoint_files(model), *event_files(model)]:
@@ -118,5 +118,5 @@ def settle(model: Path) -> None:
 
 
 def run_file(model: Path) -> Path:
-    """For a reader that has not locked the folder, and so cannot `settle` it."""
-    return new if (new := model / _TAKING_OVER / RUN).exists() else model / RUN
+    """For a reader that has not locked the folder, and so cannot finish a replacement."""
+    return new if (new := model / _COMMITTED / RUN).exists() else model / RUN

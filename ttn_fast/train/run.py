@@ -180,8 +180,8 @@ class _ModelFolder:
         targets = self._config.targets
         reads = [targets.artefact.path, targets.corpus.artefact.path]
         self.output = output = self._files.enter_context(open_output(out, "model", overwrite, reads))
-        resume.settle(output.path)
-        self._files.callback(resume.settle, output.path)
+        resume.finish_replacement(output.path)
+        self._files.callback(resume.finish_replacement, output.path)
         self._plan = plan = replace(self._plan, earlier_corpus=resume.corpus_of(output.previous))
         if output.previous and not plan.differences(Plan.of(output.previous)):
             if damage := output.previous.damage("whole"):
@@ -196,8 +196,8 @@ class _ModelFolder:
         assert self.checkpoints is not None
         folder = model = self.output.path
         if not self._continues and (checkpoint_files(model) or self.output.previous):
-            folder = resume.begin_aside(model)
-            self.checkpoints.put_first_in(folder, then=partial(resume.take_over, model))
+            folder = resume.stage_replacement(model)
+            self.checkpoints.put_first_in(folder, then=partial(resume.commit_replacement, model))
         elif saved := self.checkpoints.newest():
             trainer.load_state_dict(saved)
         resume.record(folder, self._plan, self._config.recipe)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ttn_fast.data.loaders import Loaded, Loader, with_targets
-from ttn_fast.data.sampler import Sampler, Samples, in_order, mixup_share
+from ttn_fast.data.sampler import Sampler, Samples, in_order, mixup_weight
 from ttn_fast.models.losses import Loss
 from ttn_fast.models.network import Network
 from ttn_fast.text.targets import Targets
@@ -22,7 +22,7 @@ Forward = Callable[..., Tensor]
 
 class Task(Protocol):
     def batches(self, start: int) -> Generator[tuple[Tensor, ...], None, None]:
-        """This rank's share of each batch, on the device, from step `start` on."""
+        """This rank's slice of each batch, on the device, from step `start` on."""
 
     def evaluate(self, network: Network) -> dict[str, float]:
         """Figures to log with a checkpoint. Every process calls this, with the network in eval mode."""
@@ -48,8 +48,8 @@ class TopicTask:
     device: torch.device = torch.device("cpu")  # noqa: RUF009  (it cannot change)
 
     def batches(self, start: int) -> Generator[tuple[Tensor, ...], None, None]:
-        share = self.context.share(self.sampler.batch_size)
-        places = np.arange(share.start - self.mixup, share.stop)  # place -1 is the batch's last
+        local = self.context.local_slice(self.sampler.batch_size)
+        places = np.arange(local.start - self.mixup, local.stop)  # place -1 is the batch's last
         own = (Samples(samples.ids[places], samples.crops[places]) for samples in self.sampler.starting_at(start))
         self._held_out_loader  # noqa: B018  (ready now, or a step would wait for it)
         return self._mixed(with_targets(self.loader, own, self.targets, self.device), start)
@@ -68,7 +68,7 @@ class TopicTask:
 
     @property
     def _own_held_out(self) -> np.ndarray:
-        return self.held_out[self.context.share(len(self.held_out))]
+        return self.held_out[self.context.local_slice(len(self.held_out))]
 
     @cached_property
     def _held_out_loader(self) -> Loader:
@@ -79,5 +79,5 @@ class TopicTask:
             for step, (samples, images) in enumerate(loaded, start + 1):
                 batch = [images, samples.targets]
                 if self.mixup:
-                    batch.append(images.new_full((), mixup_share(self.sampler.seed, step), dtype=torch.float32))
+                    batch.append(images.new_full((), mixup_weight(self.sampler.seed, step), dtype=torch.float32))
                 yield tuple(batch)

@@ -35,7 +35,7 @@ _DENSE_WEIGHTS = ("fc6.weight", "fc7.weight")
 
 
 class Trainer:
-    """`loss(network, *batch)` is a mean over this rank's share of the batch. By default it is the network's own."""
+    """`loss(network, *batch)` is a mean over this rank's slice of the batch. By default it is the network's own."""
 
     def __init__(
         self,
@@ -52,10 +52,10 @@ class Trainer:
         self._learning_rate = torch.zeros((), device="cpu" if self.optimiser.reads_rate else device)
         self._loss_scale, self._scales_loss = torch.tensor(_FIRST_LOSS_SCALE, device=device), dtype == torch.float16
 
-        share = context.share(settings.batch_size)
-        network.first_sample = share.start
+        local = context.local_slice(settings.batch_size)
+        network.first_sample = local.start
         # Shares may differ in size, and DDP takes a plain mean over the ranks.
-        self._loss_weight = (share.stop - share.start) * context.world_size / settings.batch_size
+        self._loss_weight = (local.stop - local.start) * context.world_size / settings.batch_size
         self._forward: Forward | None = None if context.is_distributed else network
         has_batch_norm = any(isinstance(module, _BatchNorm) for module in network.modules())
         self._batch_norm: Any = SyncedBatchNorm if context.is_distributed and has_batch_norm else nullcontext

@@ -202,8 +202,9 @@ class Unit(NamedTuple):
 
 def filters(run: Run, network: nn.Module) -> list[Image.Image]:
     """conv1's filters, strongest first, scaled so that zero is mid-grey and its largest weight is black or white."""
-    if run.pretrained:
-        raise NotApplicable(f"The pretrained backbone {run.pretrained} stands in place of CaffeNet's conv1.")
+    if not run.is_caffenet:
+        backbone = f"pretrained backbone {run.pretrained}" if run.pretrained else "model's own network"
+        raise NotApplicable(f"The {backbone} stands in place of CaffeNet's conv1.")
     weights_OIHW = network.get_parameter("conv1.weight").detach().numpy()
     weights = weights_OIHW[largest(np.square(weights_OIHW).sum((1, 2, 3)), _MOST_FILTERS)]
     scaled = weights / np.abs(weights).max((1, 2, 3), keepdims=True).clip(1e-20)

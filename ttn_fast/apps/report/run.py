@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from ttn_fast.config.settings import LAYERS
+from ttn_fast.config.settings import LAYERS, ModelSettings
 from ttn_fast.corpus.store import IMAGE_COLUMNS
 from ttn_fast.errors import InputError
 from ttn_fast.index.backends import backend
@@ -48,6 +48,7 @@ class Run:
         self.backend = backend(losses.metric(self.model))
         self.topic_words = getattr(self.text_model.encoder, "topic_words", None) if self.text_model else None
         self.pretrained: str | None = self.model.summary.get("pretrained")
+        self.is_caffenet = ModelSettings.stored(self.model.settings).is_caffenet
         self.targets, self.why_no_corpus = _training_data(self.model)
         if not self.targets and not kind and (folder / "index").is_dir():
             self.index = OpenIndex(folder / "index")

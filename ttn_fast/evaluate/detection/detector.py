@@ -67,12 +67,12 @@ class DetectionTask:
 
     scenes: Sequence[Scene]
     proposals: Sequence[Tensor]
-    stream: Sampler
+    sampler: Sampler
     settings: DetectSettings
     device: torch.device
 
     def batches(self, start: int) -> Generator[tuple[Tensor, ...], None, None]:
-        steps = enumerate(self.stream.starting_at(start), start)
+        steps = enumerate(self.sampler.starting_at(start), start)
         for batch in map_ahead(lambda asked: self._batch(*asked), steps, AHEAD):
             yield tuple(tensor.to(self.device) for tensor in batch)
 
@@ -87,9 +87,9 @@ class DetectionTask:
         return torch.stack(padded), *map(torch.cat, rest)
 
     def _sample(self, step: int, place: int, row: int, is_flipped: bool) -> tuple[Tensor, ...]:
-        scene, draw = self.scenes[row], step * self.stream.batch_size + place
+        scene, draw = self.scenes[row], step * self.sampler.batch_size + place
         boxes, labels, goals = sample_regions(
-            self.proposals[row], scene.objects, self.settings.regions, self.stream.seed, draw
+            self.proposals[row], scene.objects, self.settings.regions, self.sampler.seed, draw
         )
         image, scale = scaled_image(scene, self.settings)
         if is_flipped:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ttn_fast.config.settings import DetectSettings, TrainSettings
+from ttn_fast.config.settings import DetectSettings, ModelSettings, TrainSettings
 from ttn_fast.data.sampler import Sampler
 from ttn_fast.errors import InputError
 from ttn_fast.evaluate.datasets import Voc
@@ -54,8 +54,8 @@ def evaluate_voc_detect(
     """
     voc, tuner = Voc(data), Tuner(model, [PROTOCOL, DetectSettings()], settings, device, seed, cache)
     detect, mat_files = DetectSettings().changed(tuner.settings), proposals and find_mat_files(proposals)
-    if tuner.model.provenance:
-        raise InputError(f"Fast R-CNN pools from a CaffeNet's conv5, and {model} has a pretrained backbone instead.")
+    if not ModelSettings.stored(tuner.model.settings).is_caffenet:
+        raise InputError(f"Fast R-CNN pools from a CaffeNet's conv5, and {model} has another backbone.")
     if tuner.train.cuda_graph:
         raise InputError("The detector's batches differ in shape, so no graph can replay them. Drop train.cuda_graph.")
     annotations = voc.annotations()
@@ -73,8 +73,8 @@ def evaluate_voc_detect(
 
     def precisions(untrained: bool) -> list[float]:
         detector = Detector(tuner.network(untrained), len(voc.classes), keeps_first_layer=not untrained)
-        stream = Sampler(rows, tuner.train.batch_size, detector.settings, seed)
-        task, name = DetectionTask(train, train_boxes, stream, detect, tuner.device), "voc-detect"
+        sampler = Sampler(rows, tuner.train.batch_size, detector.settings, seed)
+        task, name = DetectionTask(train, train_boxes, sampler, detect, tuner.device), "voc-detect"
         learned = [voc.classes, _fingerprint(train, train_boxes)]
         tuner.tune(name + ", untrained" * untrained, detector, task, detection_loss, len(rows), learned)
         found, images = [], map_ahead(lambda scene: scaled_image(scene, detect), test, AHEAD)
