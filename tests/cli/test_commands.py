@@ -1,4 +1,3 @@
-import inspect
 import re
 import shutil
 import subprocess
@@ -144,5 +143,6 @@ def test_help_imports_nothing_heavy():
 
 
 def test_type_checkers_see_every_public_name_where_it_is():
-    imports = re.findall(r"from (\S+) import \w+ as (\w+)", inspect.getsource(ttn_fast))
-    assert set(imports) == {(getattr(ttn_fast, name).__module__, name) for name in ttn_fast.__all__}
+    imports = re.findall(r"from (\S+) import \w+ as (\w+)", Path(ttn_fast.__file__ + "i").read_text())
+    found = {(getattr(ttn_fast, name).__module__.removeprefix("ttn_fast"), name) for name in ttn_fast.__all__}
+    assert set(imports) == found

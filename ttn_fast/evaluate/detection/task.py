@@ -55,7 +55,8 @@ def evaluate_voc_detect(
     voc, tuner = Voc(data), Tuner(model, [PROTOCOL, DetectSettings()], settings, device, seed, cache)
     detect, mat_files = DetectSettings().changed(tuner.settings), proposals and find_mat_files(proposals)
     if not ModelSettings.stored(tuner.model.settings).is_caffenet:
-        raise InputError(f"Fast R-CNN pools from a CaffeNet's conv5, and {model} has another backbone.")
+        backbone = "a pretrained backbone" if tuner.model.provenance else "another network"
+        raise InputError(f"Fast R-CNN pools from a CaffeNet's conv5, and {model} has {backbone} instead.")
     if tuner.train.cuda_graph:
         raise InputError("The detector's batches differ in shape, so no graph can replay them. Drop train.cuda_graph.")
     annotations = voc.annotations()
