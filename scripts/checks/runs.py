@@ -107,7 +107,7 @@ def loss_falls(bench: Bench) -> dict[str, float]:
     runs = [("paper", "auto"), ("small", "auto"), *[("paper", "fp16")] * (bench.device.type == "cuda")]
     shares = {}
     for recipe, precision in runs:
-        steps = 50 if bench.is_small and recipe == "paper" else 250  # `small` starts from the mean, and warms up
+        steps = 750 if recipe == "small" else 50 if bench.is_small else 250  # `small` starts from the mean target
         settings = {"train.steps": steps, "train.log_every": steps // 5, "train.precision": precision}
         lines = (_trained(bench, recipe + precision, settings, recipe) / "metrics.jsonl").read_text().splitlines()
         shares[f"{recipe}, {precision}"] = json.loads(lines[-1])["loss"] / json.loads(lines[0])["loss"]
