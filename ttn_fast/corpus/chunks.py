@@ -3,8 +3,10 @@
 import io
 import itertools
 import json
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from tempfile import mkdtemp
@@ -16,6 +18,7 @@ from ttn_fast.config.settings import IngestSettings
 from ttn_fast.corpus.drops import Damage
 from ttn_fast.corpus.store import ARTICLE_COLUMNS, jpeg_key
 from ttn_fast.sources.base import MAX_TEXT, Dropped, Item, Missing, Picture, Source, Stored, content_key
+from ttn_fast.sources.captions import joined
 from ttn_fast.sources.pictures import Unusable, pack_picture
 from ttn_fast.storage.artefact import digest
 from ttn_fast.storage.checksums import CHECKSUM_BYTES, append_checksum, is_whole
@@ -180,7 +183,7 @@ def _filtered(article: Item, settings: IngestSettings, text_only: bool) -> Item:
 
 def _by_key(pictures: Iterable[Picture], source: int) -> dict[str, Picture]:
     """A key covers all that decides a picture's outcome, so it doesn't matter which rank packs it."""
-    by_key: dict[str, Picture] = {}
+    uses: dict[str, list[Picture]] = defaultdict(list)
     for picture in pictures:
         identity: object
         match picture.content:
@@ -192,13 +195,19 @@ def _by_key(pictures: Iterable[Picture], source: int) -> dict[str, Picture]:
                 identity = [content_key(content)]
             case path:
                 identity = str(path)
-        by_key.setdefault(digest([identity, picture.original]), picture)
-    return by_key
+        uses[digest([identity, picture.original])].append(picture)
+    return {key: _with_all_captions(same) for key, same in uses.items()}
+
+
+def _with_all_captions(uses: list[Picture]) -> Picture:
+    if len(uses) == 1:
+        return uses[0]
+    return replace(uses[0], caption=joined(line for use in uses for line in use.caption.split("\n")))
 
 
 def _image_row(picture: Picture) -> dict[str, str]:
     path = str(picture.content) if isinstance(picture.content, Path) else ""
-    return {"name": picture.name, "path": path} | picture.credit
+    return {"name": picture.name, "path": path, "caption": picture.caption} | picture.credit
 
 
 def _pack(settings: IngestSettings, pictures: list[tuple[str, Picture, str]]) -> list[_Packed]:

@@ -15,11 +15,13 @@ from ttn_fast.errors import InputError
 from ttn_fast.sources import open_source
 from ttn_fast.sources.base import ReadOptions
 from ttn_fast.sources.zim import as_archives
-from ttn_fast.storage.artefact import digest
+from ttn_fast.storage.artefact import Artefact, digest
 from ttn_fast.storage.job import UNSHARDED, Job, NothingUsable, Shard
 from ttn_fast.storage.output import Plan
 from ttn_fast.utils.files import PathLike, existing
 from ttn_fast.utils.log import logger
+
+_CAPTIONS = "set of captions"  # an input of the plan
 
 
 def ingest(
@@ -62,8 +64,18 @@ class _IngestJob(Job):
         inputs = {"source": digest([source.fingerprint for source in self._sources])}
         if any(groupings := [source.grouping for source in self._sources]):
             inputs["grouping of rows"] = digest(groupings)
-        self._plan = Plan(settings, inputs)
-        return self._plan, self._plan
+        captions = [source.captions for source in self._sources]
+        self._plan = Plan(settings, inputs | {_CAPTIONS: digest(captions)})
+        return self._plan, self._plan if any(captions) else Plan(settings, inputs)
+
+    def up_to_date(self, plan: Plan) -> Artefact | None:
+        """A corpus from before captions were kept is judged without them, or its models would all be trained again."""
+        if not (previous := self.output.previous) or _CAPTIONS in previous.inputs:
+            return super().up_to_date(plan)
+        inputs = {name: fingerprint for name, fingerprint in plan.inputs.items() if name != _CAPTIONS}
+        if (result := super().up_to_date(replace(plan, inputs=inputs))) and not self._text_only:
+            logger.info("It is from before pictures kept their captions. To get them, ingest into a new folder.")
+        return result
 
     def resume(self) -> None:
         listings = self.folder.glob(self.chunk_pattern)

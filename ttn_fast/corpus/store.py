@@ -26,7 +26,7 @@ from ttn_fast.utils.parallel import map_ahead
 SHARD_BYTES = 2**30
 DROP_LOG = "dropped.jsonl"
 ARTICLE_COLUMNS = ["name", "url", "source", "text"]
-IMAGE_COLUMNS = ["name", "path", "title", "url", "image_url", "license", "artist"]
+IMAGE_COLUMNS = ["name", "path", "title", "url", "image_url", "license", "artist", "caption"]
 
 _ARTICLES, _IMAGES, _OFFSETS, _HASHES = "articles.parquet", "images.parquet", "offsets.npy", "hashes.npy"
 TABLES = [_ARTICLES, DROP_LOG, _HASHES, _IMAGES, _OFFSETS]  # every file but the shards
@@ -150,6 +150,10 @@ class Corpus:
 
     def images(self) -> Iterator[dict[str, str]]:
         return read_rows(self.artefact.file(_IMAGES), IMAGE_COLUMNS)
+
+    def captions(self) -> Iterator[str]:
+        """Each image's own captions, one on each line. All are empty in a corpus from before they were kept."""
+        return (image["caption"] for image in read_rows(self.artefact.file(_IMAGES), ["caption"]))
 
     @cached_property
     def image_table(self) -> TableReader:

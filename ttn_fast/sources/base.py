@@ -67,7 +67,7 @@ class ReadOptions:
 class Dropped:
     """A line of the drop log. A reason that starts with `malformed_` always counts towards `ingest.max_damaged`."""
 
-    kind: Literal["article", "image", "row", "file"]
+    kind: Literal["article", "image", "caption", "row", "file"]
     name: str
     source: str
     reason: str
@@ -94,6 +94,7 @@ class Picture:
     content: Path | bytes | Stored | Missing
     credit: dict[str, str] = field(default_factory=dict)  # image_url, license, artist; a url, if not its article's
     original: Original = Original()  # noqa: RUF009  (a tuple)
+    caption: str = ""  # its own, as `captions.joined` gives them: plain text, one on each line
 
 
 @dataclass(frozen=True)
@@ -128,6 +129,7 @@ class Source:
     is_site: bool = False  # its pictures were found in pages, so many may be missing, and one that repeats is a logo
     advice: str = ""  # what to check, if too little of it is usable
     grouping: str = ""  # set where format 1 grouped these records differently, so that such a corpus is out of date
+    captions: str = ""  # a table's captions have their own fingerprint, as format 1's does not cover them
 
 
 class Reader(Protocol):

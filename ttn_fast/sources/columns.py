@@ -1,10 +1,12 @@
 """Which column of a table means what, and a record as a `Row`."""
 
 import ast
+import json
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import zip_longest
 from pathlib import Path
@@ -12,6 +14,7 @@ from typing import Any
 
 from ttn_fast.errors import InputError
 from ttn_fast.sources.base import MAX_DEPTH, Dropped, ReadOptions
+from ttn_fast.sources.captions import without_markup
 from ttn_fast.sources.pictures import SUFFIXES
 
 HEADER_WITHIN = 100  # lines or rows
@@ -21,6 +24,7 @@ DOWNLOAD_FIRST = "Download the images first, for example with img2dataset, and i
 
 _NAMES = {
     "text": ["text", "caption", "captions"],
+    "caption": ["caption", "captions"],
     "image": ["image", "images"],
     "id": ["id"],
     "title": ["title"],
@@ -31,14 +35,21 @@ _NAMES = {
 }
 _BLANKS = {"", "-", "n/a", "#n/a", "#ref!", "#value!", "\\n"}  # how people and programs write an empty cell
 _NO_NAME = {"id": {"na", "nan", "none", "null"}, "title": {"untitled"}}  # an article may be about NaN
+_WRITTEN_LIST = re.compile(r"\s*+\[[\s\[]*+(?:(?:['\"\]]|(?:None|null|nan)\s*+[,\]'\"]).*)?(?<=\])\s*+", re.DOTALL)
+_LIST_ITEM = re.compile(r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|None|null|nan|\])\s*+,?""")
+
+_Image = tuple[str, bytes | None]  # a path, or a name with the bytes
 
 
 @dataclass(frozen=True)
 class Row:
     place: str  # "line 7"
     text: str
-    images: list[tuple[str, bytes | None]]  # a path, or a name with the bytes
+    images: list[_Image]
     details: dict[str, str]  # id, title, url and the credits
+    captions: list[list[str]]  # for each of `images`; or empty
+    text_is_caption: bool
+    caption_problem: str  # why its captions were left out
 
 
 def _normal(name: str) -> str:
@@ -100,9 +111,11 @@ class Columns:
             role: next((value for value in map(record.get, columns) if not _empty(value)), None)
             for role, columns in self.found.items()
         }
+        caption_cell = values.pop("caption", None)
         try:
             _check_depth(list(values.values()))
-            text, images = _text(values.pop("text", None)), list(_images(values.pop("image", None)))
+            text_cell, entries = values.pop("text", None), _entries(values.pop("image", None))
+            text, images = _text(text_cell), [image for entry in entries for image in entry]
         except TypeError as error:
             return malformed(path, place, str(error))
         details = {role: str(value).strip() for role, value in values.items() if not _empty(value)}
@@ -112,7 +125,11 @@ class Columns:
                 f"{path}, {place}: a spreadsheet has rounded the id to {details['id']}, which would join different "
                 "articles. Format that column as text, or remove it."
             )
-        return Row(place, text, images, details)
+        try:
+            captions, problem = _captions(caption_cell, entries), ""
+        except TypeError as error:  # the row is of use without them
+            captions, problem = [], str(error)
+        return Row(place, text, images, details, captions, bool(text) and text_cell == caption_cell, problem)
 
 
 def malformed(path: Path, place: str, detail: str) -> Dropped:
@@ -146,10 +163,39 @@ def _text(value: Any) -> str:
     return "" if _empty(value) else str(value).replace("\r\n", "\n").replace("\r", "\n").strip()
 
 
-def _images(value: Any) -> Iterable[tuple[str, bytes | None]]:
-    if isinstance(value, str) and re.fullmatch(r"\s*\[\s*(['\"].*['\"]\s*)?\]\s*", value, re.DOTALL):
-        value = _written_list(value)
-    if isinstance(value, list):
+def _captions(cell: Any, entries: list[list[_Image]]) -> list[list[str]]:
+    """Each image's captions. A list runs beside the list of images, and one string is about them all."""
+    if cell is None or not any(entries):
+        return []
+    try:
+        cell = _as_list(cell, "captions")
+    except TypeError:
+        if len(entries) > 1:  # for one image, it is a caption that happens to be in brackets
+            raise
+    _check_depth([cell])
+    if len(entries) == 1 or not isinstance(cell, list):
+        return [_strings(cell)] * sum(map(len, entries))
+    if len(cell) != len(entries) and _strings(cell):
+        raise TypeError(f"its list of captions has {len(cell)} entries, and its list of images {len(entries)}")
+    return [_strings(own) for own, entry in zip_longest(cell, entries) for _ in entry or []]
+
+
+def _strings(captions: Any) -> list[str]:
+    if isinstance(captions, list):
+        return [caption for item in captions for caption in _strings(item)]
+    if isinstance(captions, dict | bytes):
+        raise TypeError(f"its caption is {type(captions).__name__}, not a string or a list of strings")
+    return [] if _empty(captions) else [without_markup(str(captions))]
+
+
+def _entries(cell: Any) -> list[list[_Image]]:
+    """The images of each entry of a list. An empty entry keeps its place, as it has one among the captions."""
+    cell = _as_list(cell, "images")
+    return [_images(entry) for entry in (cell if isinstance(cell, list) else [cell])]
+
+
+def _images(value: Any) -> list[_Image]:
+    if isinstance(value := _as_list(value, "images"), list):
         return [image for item in value for image in _images(item)]
     if isinstance(value, dict) and {"bytes", "path"} & set(value):  # as Hugging Face datasets stores an image
         content = value.get("bytes")
@@ -162,9 +208,18 @@ def _images(value: Any) -> Iterable[tuple[str, bytes | None]]:
     raise TypeError(f"its image is {type(value).__name__}, not a path, bytes or a list of them")
 
 
-def _written_list(cell: str) -> list[str]:
-    """A list in a CSV cell, as JSON, pandas or NumPy (without commas) writes it."""
-    try:
-        return ast.literal_eval(re.sub(r"(['\"])\s+(['\"])", r"\1, \2", cell.strip().replace("\\/", "/")))
-    except (ValueError, SyntaxError, MemoryError, RecursionError):
-        raise TypeError(f"its list of images cannot be read: {cell[:80]}") from None
+def _as_list(cell: Any, of: str) -> Any:
+    """The list that a CSV cell spells, as JSON, pandas or NumPy (without commas) writes it. Any other cell stays."""
+    if not (isinstance(cell, str) and _WRITTEN_LIST.fullmatch(cell)):
+        return cell
+    with suppress(ValueError, RecursionError):
+        return json.loads(cell)
+    with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        items = _LIST_ITEM.sub(_with_comma, cell.strip().replace("\\/", "/"))
+        return ast.literal_eval(items.removesuffix(","))
+    raise TypeError(f"its list of {of} cannot be read: {cell[:80]}")
+
+
+def _with_comma(item: re.Match[str]) -> str:
+    """Python would join two strings that have no comma between them."""
+    return f"{'None' if item[1] in ('nan', 'null') else item[1]},"

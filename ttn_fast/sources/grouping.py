@@ -10,7 +10,9 @@ import json
 import math
 import re
 import sqlite3
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,6 +20,7 @@ from typing import Any
 from ttn_fast.errors import InputError
 from ttn_fast.sources import base
 from ttn_fast.sources.base import Article, Dropped, Item, Missing, Picture, ReadOptions, Source, content_key, in_pieces
+from ttn_fast.sources.captions import joined, without_markup
 from ttn_fast.sources.columns import CREDITS, Row
 from ttn_fast.sources.file_names import is_on_a_drive, listed
 from ttn_fast.sources.groups import SCHEMA, Groups
@@ -38,15 +41,20 @@ def grouped(rows: Iterable[Row | Dropped], table: Path, options: ReadOptions, sc
     if options.images and not options.images.is_dir():
         raise InputError(f"--images {options.images} is not a folder. Name the one that holds the table's pictures.")
     digest, locate = hashlib.sha256(), partial(locate_image, table, options.images)
+    captions = ""
     with scratch_database(scratch / "rows", _SCHEMA) as database:
         row_count = 0
         for row in rows:
             if isinstance(row, Dropped):
-                database.execute("INSERT INTO dropped VALUES (?)", [json.dumps(vars(row))])
+                _log(database, row)
                 digest.update(row.reason.encode())
             else:
                 row_count += 1
                 digest.update(json.dumps([row.details, *_add(database, row, row_count, table, locate)]).encode())
+                if any(row.captions):
+                    captions = content_key(json.dumps([captions, row_count, row.captions]).encode())
+                if row.caption_problem:
+                    _log(database, Dropped("caption", row.place, table.name, "unusable_captions", row.caption_problem))
         _link_same_texts(Groups(database))
         articles, differs = _count_articles(database)
         database.commit()
@@ -60,14 +68,19 @@ def grouped(rows: Iterable[Row | Dropped], table: Path, options: ReadOptions, sc
         piece_count=math.ceil(articles / base.PIECE_RECORDS),
         advice="Image paths are absolute, or relative to the table. --images names another folder to look in.",
         grouping="a title's rows may be apart, and a picture keeps its url" if differs else "",
+        captions=captions,
     )
+
+
+def _log(database: sqlite3.Connection, dropped: Dropped) -> None:
+    database.execute("INSERT INTO dropped VALUES (?)", [json.dumps(vars(dropped))])
 
 
 def _add(database: sqlite3.Connection, row: Row, number: int, table: Path, locate: Locate) -> list[Any]:
     """Add each of the row's images to the group of its id, its titled row, or else itself. Returns its fingerprint."""
     groups, text = Groups(database), storable(row.text)
     text_key = content_key(text.encode()) if text else ""
-    database.execute(_STORE, [text_key, text])
+    database.execute(_STORE, [text_key, storable(without_markup(text)) if row.text_is_caption else text])
     id, title, url = (storable(row.details.get(role, "")) for role in ("id", "title", "url"))
     identity = f"named {id}" if id else title and f"titled {number}"
     marks: list[Any] = [text_key]
@@ -81,7 +94,8 @@ def _add(database: sqlite3.Connection, row: Row, number: int, table: Path, locat
             path = locate(name)
             image_key = name and storable(f"path {path if isinstance(path, Path) else name}")
             marks += [name, name and isinstance(path, Path) and stamp(path)]
-        groups.add(identity or image_key or row.place, [text_key, image_key, name, row.place, row.details])
+        captions = row.captions[place - 1] if row.captions else []
+        groups.add(identity or image_key or row.place, [text_key, image_key, name, captions, row.place, row.details])
         shared.append(image_key)
     if title and not id:
         groups.link(identity, *(f"{len(title)} {title} {value}" for value in shared if value))
@@ -124,8 +138,10 @@ def _articles(rows: Path, table: Path, locate: Locate) -> Iterator[Item]:
         for images in Groups(database).joined():
             texts: dict[str, str] = {}
             pictures: dict[str, Picture] = {}
+            captions: dict[str, list[str]] = defaultdict(list)
             about: dict[str, str] = {}
-            for text_key, image_key, name, place, details in images:
+            for text_key, image_key, name, own_captions, place, details in images:
+                captions[image_key] += own_captions
                 about = {"place": place} | {role: value for role, value in details.items() if value} | about
                 if text_key and text_key not in texts:
                     texts[text_key] = stored(text_key)
@@ -135,7 +151,8 @@ def _articles(rows: Path, table: Path, locate: Locate) -> Iterator[Item]:
                     own_url = {"url": details["url"]} if details.get("url") else {}
                     pictures[image_key] = Picture(name, content, credit | own_url)
             name = about.get("title") or about.get("id") or next((p.name for p in pictures.values()), about["place"])
-            yield Article(name, table.name, "\n".join(texts.values()), list(pictures.values()), about.get("url", ""))
+            captioned = [replace(picture, caption=joined(captions[key])) for key, picture in pictures.items()]
+            yield Article(name, table.name, "\n".join(texts.values()), captioned, about.get("url", ""))
 
 
 def locate_image(table: Path, images: Path | None, name: str) -> Path | Missing:

@@ -73,9 +73,14 @@ class TableReader:
 
 
 def read_rows(path: Path, columns: Sequence[str]) -> Iterator[dict[str, str]]:
+    """A column that was added since the table was written is empty text."""
     with _naming_damage(path), pq.ParquetFile(path, page_checksum_verification=True) as table:
+        absent = [column for column in columns if column not in table.schema_arrow.names]
         for group in range(table.num_row_groups):
-            for batch in table.read_row_group(group, list(columns), use_threads=False).to_batches(_ROWS_AT_ONCE):
+            rows = table.read_row_group(group, [name for name in columns if name not in absent], use_threads=False)
+            for column in absent:
+                rows = rows.append_column(column, pa.repeat("", table.metadata.row_group(group).num_rows))
+            for batch in rows.to_batches(_ROWS_AT_ONCE):
                 yield from batch.to_pylist()
 
 
