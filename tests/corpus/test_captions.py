@@ -2,17 +2,23 @@
 
 import csv
 import json
+import re
+import tarfile
+import time
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from dumps import dump, page
 from format1.readings import unpacked
-from tiny import items, picture, read_jsonl, write_jsonl
+from tiny import items, lay_out, picture, read_jsonl, write_jsonl
 
 import ttn_fast
 from ttn_fast.corpus.store import Corpus
 from ttn_fast.sources.base import Article
-from ttn_fast.sources.captions import MAX_CAPTION, joined, without_markup
+from ttn_fast.sources.captions import MAX_CAPTION, from_alt, joined, without_markup
+from ttn_fast.sources.markup.markdown import markdown_to_html
+from ttn_fast.sources.markup.wikitext import read_wikitext
 from ttn_fast.storage.artefact import Artefact, read_sealed, write_sealed
 
 
@@ -138,3 +144,152 @@ def test_a_corpus_from_before_captions_stays_up_to_date(overwrite, tmp_path, cap
 def test_format_1_has_empty_captions(tmp_path):
     corpus = Corpus(Artefact.open(unpacked(tmp_path) / "corpus", "corpus"))
     assert list(corpus.captions()) == [image["caption"] for image in corpus.images()] == [""] * 12
+
+
+@pytest.mark.parametrize(
+    "alt", ["Image", "image 3", "IMG_0012", "My dog.JPG", "fig-2.1", "300x200", "*", "Figure_01_a"]
+)
+def test_an_alt_that_says_nothing_is_no_caption(alt):
+    assert from_alt(alt) == ""
+    assert [from_alt(kept) for kept in ("M31", "Mars", "Image of Io")] == ["M31", "Mars", "Image of Io"]
+
+
+A, B = "<img src=a.jpg>", "<img src=b.jpg>"
+PAGES = {
+    "<figure><img src=a.jpg title=T alt='An <i>alt</i>'><figcaption><p>One<p>two</figure>": ["One two\nAn alt\nT"],
+    f"<figure><figcaption>Both</figcaption><figure>{A}<figcaption>Own</figure>{B}</figure>": ["Own\nBoth", "Both"],
+    f"<figure><img src=a.jpg alt=x><figcaption>1st</figure><figure>{A}<figcaption>2nd</figure>{B}": ["1st\n2nd\nx", ""],
+    f"<div><a>{A}</a> <div class=thumbcaption>Thumb<sup class=reference>[1]</sup></div></div>{B}": ["Thumb", ""],
+    f"<li><div class=thumb>{A}</div><div class=gallerytextwrapper><div class=gallerytext>Row</div></div>": ["Row"],
+    f"<table class=infobox><tr><td colspan=2>{A}<br>Old<tr><th>Born<td>1930 {B}</table>": ["Old", ""],
+    f"<table class=infobox><tr><td colspan=2><a>{A}</a><div class=infobox-caption>New</div></table>": ["New"],
+    f"{A}<p class=caption>One</p>{B} Prose. <p class=caption>A table's</p>": ["One", ""],
+    "<img src=a.jpg alt=a.jpg title='See https://example.org/x'>": ["See"],
+    '![An *alt* &amp; `code` \\[1\\]](a.jpg "A title"){: #fig .wide}': ["An alt & code [1]\nA title"],
+    "![Bare](a.jpg) ![[b.jpg|A wiki's]]": ["Bare", "A wiki's"],
+    "![image](a.jpg) ![[b.jpg|300]]": ["", ""],
+    '<div markdown="1">\n![Inside](a.jpg)\n</div>\n![After](b.jpg "it")': ["Inside", "After\nit"],
+}
+
+
+@pytest.mark.parametrize("markup", PAGES)
+def test_a_page(markup, tmp_path):
+    lay_out(tmp_path, {"p.md" if "![" in markup else "p.html": markup})
+    picture(tmp_path / "a.jpg", 0, (80, 80)), picture(tmp_path / "b.jpg", 1, (80, 80))
+    assert list(captions(tmp_path).values()) == PAGES[markup]
+
+
+def test_a_page_of_only_pictures_is_kept(tmp_path):
+    site = lay_out(tmp_path / "site", {"p.md": '![An owl](my owl.jpg "At night")'})
+    picture(site / "my owl.jpg", 0, (80, 80))
+    corpus = ingested(site)
+    assert list(corpus.texts()) == list(corpus.captions()) == ["An owl\nAt night"]
+    (tmp_path / "dump.xml").write_text(dump(page("Owl", "{{Infobox|image=Owl.jpg|caption=An owl}}")))
+    assert [article.text for article in items(tmp_path / "dump.xml", images=site)] == ["An owl"]
+
+
+def test_an_attribute_list_is_text_only_in_code():
+    markdown = '# A {#top}\n**b**{: data-type="term"} `{: .c}`\n{: .note}\n'
+    assert markdown_to_html(markdown).split() == [
+        "<h1>A",
+        "</h1>",
+        "<p><strong>b</strong>",
+        "<code>{:",
+        ".c}</code>",
+        "</p>",
+    ]
+
+
+def test_a_real_textbook(data):
+    pages = items(data / "formats/textbook-pages")
+    assert not re.search(r"data-type|newline|http|[{}]|\]\(", " ".join(article.text for article in pages))
+    found = captions(data / "formats/textbook-pages")
+    assert len(found) == 8
+    assert all(found.values())
+    alt, title = found["resources/Figure_04_02_01.jpg"].split("\n")
+    assert alt.startswith("In this illustration, the prokaryotic cell")
+    assert title.endswith("but not all, bacteria.")
+
+
+def test_a_real_zim(data):
+    pytest.importorskip("libzim")
+    found = captions(data / "formats/zim-split/wikipedia_en_ray_charles_2015-06.zimaa")
+    assert found["I/m/Ray_Charles_(cropped).jpg"] == "Ray Charles in 1990"  # in an infobox
+    assert found["I/m/Ray_Charles_1968.jpg"] == "Ray Charles in 1968"
+
+
+WIKITEXTS = {
+    "[[File:A.jpg|thumb|alt=Grey bird|An ''[[owl]]''<ref>x</ref><br>in {{lang|de|Köln}}]]": [
+        "An owl in Köln\nGrey bird"
+    ],
+    "[[File:A.jpg|alt=B|One]] [[File:A.jpg|Two [http://a.org b]]] [[File:B.jpg|thumb]]": ["One\nTwo b\nB", ""],
+    "<gallery>\nA.jpg|One|alt=A.jpg\nFile:B.jpg\n</gallery>": ["One", ""],
+    "{{Infobox\n| image = A.jpg\n| alt = Eyes\n| caption = [[x|One]]\n| altitude = 9 m\n| logo = B.png}}": [
+        "One\nEyes",
+        "",
+    ],
+    "{{Infobox|image_map=A.png|map_caption=Map|image_skyline=B.jpg|image_caption=City}}": ["Map", "City"],
+    "{{Infobox\n| image = [[File:A.jpg|200px]]\n| caption = Linked}}{{Other|caption=None of its}}": ["Linked"],
+    "{{multiple image|image1=A.jpg|caption1=One|image2=B.jpg|footer=Both}}": ["One", "Both"],
+    "{{wide image|A.jpg|900px|A view}}": ["A view"],
+}
+
+
+@pytest.mark.parametrize("wikitext", WIKITEXTS)
+def test_wikitext(wikitext):
+    assert list(read_wikitext(wikitext, {})[1].values()) == WIKITEXTS[wikitext]
+
+
+@pytest.mark.parametrize("packed", [False, True], ids=["folder", "tar"])
+def test_sidecars(packed, tmp_path):
+    files = {
+        "a.txt": "One &amp; all\r\nTwo\r\n",
+        "a.json": '{"caption": "Two"}',
+        "b.json": '{"text": "An article", "captions": ["Own", "Too"], "image": ["x", "y"]}',
+        "c.json": '{"text": "All there is"}',
+    }
+    source = lay_out(tmp_path / "pairs", files | dict.fromkeys(["a.jpg", "b.jpg", "c.jpg"]))
+    if packed:
+        with tarfile.open(tmp_path / "pairs.tar", "w") as tar:
+            tar.add(source, ".")
+        source = tmp_path / "pairs.tar"
+    assert captions(source) == {"a.jpg": "Two\nOne & all", "b.jpg": "Own\nToo", "c.jpg": "All there is"}
+    assert [article.text for article in items(source)] == ["One & all\nTwo", "An article", "All there is"]
+
+
+def test_coco(tmp_path):
+    annotations = [{"image_id": 1, "caption": caption} for caption in ("An\nowl ", "A bird", "A bird.")]
+    coco = json.dumps({"images": [{"id": 1, "file_name": "a.jpg"}], "annotations": annotations})
+    assert captions(lay_out(tmp_path, {"c.json": coco, "a.jpg": None}) / "c.json") == {"a.jpg": "An owl\nA bird"}
+
+
+def test_wit_gives_each_page_its_own(tmp_path):
+    features = {
+        "language": ["en", "en", "de"],
+        "page_title": ["Owl", "Night", "Eule"],
+        "caption_reference_description": ["An owl", None, "Eine Eule"],
+        "caption_alt_text_description": ["Round eyes", "Owl.jpg", None],
+    }
+    row = {"image": {"bytes": b"a"}, "wit_features": features, "caption_attribution_description": "English: Tyto alba"}
+    articles = items(write_parquet(tmp_path / "wit.parquet", [row]))
+    assert [article.pictures[0].caption for article in articles] == ["An owl\nRound eyes", "Tyto alba"]
+
+
+def test_the_papers_sets(tmp_path):
+    xml = """<image><text xml:lang="de"><description>Eule</description></text><text xml:lang="en">
+        <description>Tyto alba</description><caption article="text/1">An [[owl]]</caption></text></image>"""
+    clef = lay_out(tmp_path / "clef", {"metadata/1/1.xml": xml, "text/1": "Owls", "images/1/1.jpg": None})
+    assert captions(clef) == {"images/1/1.jpg": "An owl\nTyto alba"}
+    files = {"list_of_images.json": '["images/0/1#an_owl.jpg"]', "text_dump/1": "[[File:An owl.jpg|At night]]"}
+    assert captions(lay_out(tmp_path / "set", files)) == {"images/0/1#an_owl.jpg": "At night"}
+
+
+@pytest.mark.parametrize(
+    "unit", ["<a b=", "{: ", "{.a ", "{aa=b ", "[a](", "a.", "a-", "www.a(", "( ", "[", "' ", "![a](b ", " markdown "]
+)
+def test_time_is_linear(unit, tmp_path):
+    text = f"http://a ['{unit * 30_000}]"
+    start = time.process_time()
+    from_alt(text), joined([text])
+    items(write_jsonl(tmp_path / "t.jsonl", [{"image": "a", "caption": text[9:]}]))
+    assert time.process_time() - start < 2

@@ -81,11 +81,13 @@ def test_a_tar_gives_its_pictures_with_their_credit(name, embed, photos, model, 
         "3.mp4": b"",
         "3.ts": b"export {};",
         "in/4.jpg": photos[4].read_bytes(),
+        "in/4.txt": b"a <i>red</i> kite\n",
     }
     embed(tar := write_tar(tmp_path / name, members), precision="fp32")
     rows, vectors = read(tmp_path / "index")
     assert list(rows.name) == [f"{tar}/{member}" for member in ("0.jpg", "2.jpg", "in/4.jpg")]
     assert list(rows.license) == ["CC0", "", ""]
+    assert list(rows.caption) == ["a boat", "", "a red kite"]
     np.testing.assert_allclose(vectors, model.embed_images(photos[::2]), atol=1e-5)
     assert skipped(tmp_path / "index") == {f"{name}/1.jpg": "unreadable_image", f"{name}/3.mp4": "unreadable_video"}
     (row,) = OpenIndex(tmp_path / "index").rows([2])

@@ -75,12 +75,13 @@ def _members(tar: Path, row: dict[str, str], scratch: Path) -> Iterator[Entry]:
 
 
 def _credit(key: str, files: list[File]) -> dict[str, str]:
-    """What the sample's JSON file says of its title, address and licence. A picture needs none to be embedded."""
-    read = [file for file in files if Path(file.name).suffix.lower() in {".json", *SUFFIXES}]
+    """The caption, title, address and licence in the sample's sidecars. A picture needs none to be embedded."""
+    read = [file for file in files if Path(file.name).suffix.lower() in {".json", ".txt", *SUFFIXES}]
     with suppress(InputError):
         for item in sample(key, read, "", lambda file: file.read().decode("utf-8-sig", "replace"), ReadOptions()):
             if isinstance(item, Article) and item.pictures:
-                return {"title": "" if item.name == key else item.name, "url": item.url} | item.pictures[0].credit
+                title, picture = "" if item.name == key else item.name, item.pictures[0]
+                return {"title": title, "url": item.url, "caption": picture.caption} | picture.credit
     return {}
 
 

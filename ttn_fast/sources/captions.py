@@ -4,6 +4,7 @@ import html
 import re
 from collections.abc import Iterable
 
+from ttn_fast.sources.base import Picture
 from ttn_fast.sources.pictures import SUFFIXES
 from ttn_fast.utils.urls import without_urls
 
@@ -53,7 +54,12 @@ def unescaped(text: str) -> str:
     return _ENTITY.sub(lambda entity: html.unescape(entity[0]), text)
 
 
-def is_placeholder(alt: str) -> bool:
-    """Editors fill an `alt` that nobody wrote with the file's name, or a word such as "image"."""
-    alt = alt.strip()
-    return bool(_PLACEHOLDER.fullmatch(alt)) or alt[alt.rfind(".") :].lower() in {*SUFFIXES, ".svg"}
+def from_alt(alt: str) -> str:
+    """Empty for what editors put where nobody wrote an `alt` or a `title`: a file's name, or a word such as "image"."""
+    alt = without_markup(alt).strip()
+    return "" if _PLACEHOLDER.fullmatch(alt) or alt.lower().endswith((*SUFFIXES, ".svg")) else alt
+
+
+def text_or_captions(text: str, pictures: Iterable[Picture]) -> str:
+    """A page of nothing but pictures has their captions for its text."""
+    return text or "\n".join(dict.fromkeys(picture.caption for picture in pictures if picture.caption))

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from ttn_fast.errors import InputError
 from ttn_fast.sources.base import Article, Dropped, Item, Picture, ReadOptions, Source, in_pieces
+from ttn_fast.sources.captions import joined, without_markup
 from ttn_fast.sources.columns import malformed
 from ttn_fast.sources.file_names import inside
 from ttn_fast.sources.groups import open_groups
@@ -98,4 +99,6 @@ def _read_piece(source: str, folder: Path, records: list[Dropped | _Captioned]) 
             yield record
         else:
             name, credit, captions = record
-            yield Article(name, source, "\n".join(captions), [Picture(name, inside(folder, name), credit)])
+            captions = list(map(without_markup, captions))
+            picture = Picture(name, inside(folder, name), credit, caption=joined(captions))
+            yield Article(name, source, "\n".join(captions), [picture])

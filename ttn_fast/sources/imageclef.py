@@ -9,16 +9,17 @@ from xml.etree import ElementTree
 
 from ttn_fast.errors import InputError
 from ttn_fast.sources.base import Dropped, Item, Picture, ReadOptions, Source, in_pieces, read_text
+from ttn_fast.sources.captions import joined
 from ttn_fast.sources.file_names import inside
 from ttn_fast.sources.groups import open_groups
-from ttn_fast.sources.markup.wikitext import wiki_article
+from ttn_fast.sources.markup.wikitext import plain_caption, wiki_article
 from ttn_fast.sources.pictures import SUFFIXES
 from ttn_fast.utils.files import fingerprint_folder, walk
 
 _LANGUAGE = "{http://www.w3.org/XML/1998/namespace}lang"
 _BARE_AMPERSAND = re.compile(r"&(?!(?:amp|lt|gt|quot|apos|#\d+|#x[\da-fA-F]+);)")  # and so no entity can expand
 
-_Illustrated = tuple[str, list[tuple[str, str]]]  # an article's path, and its images' paths and licences
+_Illustrated = tuple[str, list[tuple[str, str, str]]]  # an article's path, and each image's path, licence and caption
 
 
 def recognises(path: Path, start: bytes) -> bool:
@@ -45,13 +46,14 @@ def _articles(root: Path, options: ReadOptions, scratch: Path) -> Iterator[_Illu
         for key, name in _files(root / "metadata", {".xml"}):
             own = images.pop(key) or [f"{key}.jpg"]
             try:
-                article, licence = _metadata(read_text(inside(root / "metadata", name), options), options.language)
+                xml = read_text(inside(root / "metadata", name), options)
+                article, licence, caption = _metadata(xml, options.language)
             except (OSError, ElementTree.ParseError) as error:
                 yield Dropped("file", f"metadata/{name}", source, "malformed_xml", str(error))
                 continue
             for image in own:
                 if article:
-                    articles.add(article, [image, licence])
+                    articles.add(article, [image, licence, caption])
                 else:
                     detail = f"no article in {options.language!r} has it"
                     yield Dropped("image", f"images/{image}", source, "other_language", detail)
@@ -67,12 +69,14 @@ def _files(folder: Path, suffixes: set[str]) -> Iterator[tuple[str, str]]:
             yield file.with_suffix("").as_posix(), file.as_posix()
 
 
-def _metadata(xml: str, language: str) -> tuple[str, str]:
-    """The first article in `language` that shows the image, as in the paper, and the image's licence."""
+def _metadata(xml: str, language: str) -> tuple[str, str, str]:
+    """The first article in `language` that shows the image, as in the paper, and the image's licence and captions."""
     image = ElementTree.fromstring(_BARE_AMPERSAND.sub("&amp;", xml.strip()))
-    blocks = (block for block in image if block.get(_LANGUAGE) == language)
+    blocks = [block for block in image if block.get(_LANGUAGE) == language]
     named = (caption.get("article", "").strip() for block in blocks for caption in block.iterfind("caption"))
-    return next(filter(None, named), ""), image.findtext("license", "").strip()
+    about = (element for tag in ("caption", "description") for block in blocks for element in block.iterfind(tag))
+    caption = joined(plain_caption("".join(element.itertext())) for element in about)
+    return next(filter(None, named), ""), image.findtext("license", "").strip(), caption
 
 
 def _read_piece(root: Path, texts: Path, options: ReadOptions, records: list[_Illustrated | Dropped]) -> Iterator[Item]:
@@ -86,7 +90,7 @@ def _read_piece(root: Path, texts: Path, options: ReadOptions, records: list[_Il
             continue
         name, images = record
         pictures = [
-            Picture(f"images/{image}", inside(root / "images", image), {"license": licence})
-            for image, licence in images
+            Picture(f"images/{image}", inside(root / "images", image), {"license": licence}, caption=caption)
+            for image, licence, caption in images
         ]
         yield wiki_article(name, root.resolve().name, partial(wikitext, name), pictures)

@@ -10,6 +10,7 @@ from urllib.parse import quote
 
 from ttn_fast.errors import InputError
 from ttn_fast.sources.base import MAX_TEXT, Article, Dropped, Item, Missing, Picture, ReadOptions, Source, in_pieces
+from ttn_fast.sources.captions import text_or_captions
 from ttn_fast.sources.file_names import inside
 from ttn_fast.sources.markup import PastLimit
 from ttn_fast.sources.markup.wikitext import is_file_name, read_wikitext
@@ -61,17 +62,21 @@ def read_piece(folder: Path | None, piece: tuple[str, Site, list[tuple[str, str]
             yield Dropped("article", title, source, "text_too_long", f"over {MAX_TEXT:,} characters")
             continue
         try:
-            text, names = read_wikitext(wikitext, site.namespaces)
+            text, captions = read_wikitext(wikitext, site.namespaces)
         except PastLimit as error:
             yield Dropped("article", title, source, "malformed_page", str(error))
             continue
         pictures = [
             Picture(
-                name, _find(folder, name), {"image_url": _url(site, f"File:{name}")}, Original(original_format(name))
+                name,
+                _find(folder, name),
+                {"image_url": _url(site, f"File:{name}")},
+                Original(original_format(name)),
+                caption,
             )
-            for name in names
+            for name, caption in captions.items()
         ]
-        yield Article(title, source, text, pictures, _url(site, title))
+        yield Article(title, source, text_or_captions(text, pictures), pictures, _url(site, title))
 
 
 def _find(folder: Path | None, name: str) -> Path | Missing:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ttn_fast.sources.base import MAX_RECORD, Article, Dropped, Item, Picture, ReadOptions, Source, Stored, in_pieces
+from ttn_fast.sources.captions import joined, without_markup
 from ttn_fast.sources.columns import CREDITS, Columns, Row, malformed
 from ttn_fast.sources.pictures import SUFFIXES
 from ttn_fast.utils.files import fingerprint_folder, walk
@@ -74,17 +75,23 @@ def _read_piece(root: Path, options: ReadOptions, groups: list[tuple[str, list[P
 def sample(
     key: str, files: Iterable[File], source: str, text_of: Callable[[File], str], options: ReadOptions
 ) -> Iterator[Item]:
-    """The article of the files that share a key, in a folder or a tar. Its text is the `.txt`, or else the `.json`."""
-    texts, images, json_text, details = [], [], "", {}
+    """The article of the files that share a key, in a folder or a tar. Its text is the `.txt`, or else the `.json`.
+
+    That text is its pictures' caption too, unless the `.json` has both a text and a caption.
+    """
+    texts, images, json_text, json_captions, details = [], [], "", [], {}
     for file in files:
         suffix = Path(file.name).suffix.lower()
         if suffix in SUFFIXES:
             images.append(file)
         elif suffix == ".txt":
-            texts.append(text_of(file).strip())
+            texts.append(without_markup(text_of(file)).strip())
         elif suffix == ".json":
             if isinstance(row := _sidecar(text_of(file), Path(file.name), options), Row):
-                json_text, details = row.text, row.details
+                json_text, details = without_markup(row.text), row.details
+                json_captions = row.captions[0] if row.captions else json_text.split("\n")
+                if row.caption_problem:
+                    yield Dropped("caption", file.name, source, "unusable_captions", row.caption_problem)
             else:
                 yield Dropped("file", file.name, source, "malformed_json", row.detail)
         else:
@@ -93,7 +100,8 @@ def sample(
 
     credit = {role: details.get(role, "") for role in CREDITS}
     if images or texts or json_text:
-        pictures = [Picture(name, content, credit) for name, content, _ in images]
+        caption = joined([*json_captions, *(line for text in texts for line in text.split("\n"))])
+        pictures = [Picture(name, content, credit, caption=caption) for name, content, _ in images]
         yield Article(
             details.get("title") or key, source, "\n".join(texts) or json_text, pictures, details.get("url", "")
         )
@@ -107,5 +115,5 @@ def _sidecar(text: str, path: Path, options: ReadOptions) -> Row | Dropped:
     if not isinstance(record, dict):
         return malformed(path, "", "not a JSON object")
     columns = Columns(list(record), replace(options, image_column=None))
-    columns.found.pop("image", None)  # the picture is the file beside it
-    return columns.row(record, "its id", path)
+    columns.found["image"] = ["image"]  # the picture is the file beside it, whatever the record says
+    return columns.row(record | {"image": b""}, "its id", path)

@@ -5,6 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from urllib.parse import unquote
 
 from ttn_fast.errors import InputError
 from ttn_fast.sources.base import Article, Dropped, Item, Missing, Picture, ReadOptions, Source
+from ttn_fast.sources.captions import from_alt, joined, without_markup
 from ttn_fast.sources.columns import DOWNLOAD_FIRST
 from ttn_fast.sources.file_names import shards
 from ttn_fast.sources.parquet import check_expansion, opened
@@ -19,7 +21,14 @@ from ttn_fast.sources.pictures import Original
 from ttn_fast.utils.files import fingerprint_files
 
 _PIECE_ROWS = 512
-_COLUMNS = ["wit_features", "image_url", "mime_type", "original_width", "original_height"]
+_COLUMNS = [
+    "wit_features",
+    "image_url",
+    "mime_type",
+    "original_width",
+    "original_height",
+    "caption_attribution_description",
+]
 _TEXTS = ["page_title", "context_page_description", "context_section_description", "caption_reference_description"]
 
 _Piece = tuple[Path, int, int]  # a file, a row group, and a batch of it
@@ -67,10 +76,18 @@ def _read_piece(options: ReadOptions, piece: _Piece) -> Iterator[Item]:
         if not pages:
             yield Dropped("row", picture.name, file.name, "other_language", f"no page in {options.language!r} has it")
         for page in pages:
-            shown_in[page.get("page_title") or picture.name, page.get("page_url") or ""].append((page, picture))
+            captioned = replace(picture, caption=_caption(page, row))
+            shown_in[page.get("page_title") or picture.name, page.get("page_url") or ""].append((page, captioned))
     for (title, url), shown in shown_in.items():
         texts = dict.fromkeys(page[field] for page, _ in shown for field in _TEXTS if page.get(field))
         yield Article(title, file.name, "\n".join(texts), [picture for _, picture in shown], url)
+
+
+def _caption(page: dict[str, Any], row: dict[str, Any]) -> str:
+    """The page's own. The file's description, which is often in several languages, only stands in for none."""
+    shown, alt = page.get("caption_reference_description") or "", page.get("caption_alt_text_description") or ""
+    description = (row.get("caption_attribution_description") or "").removeprefix("English: ")
+    return joined([without_markup(shown), from_alt(alt)]) or joined([without_markup(description)])
 
 
 def _pages(features: Any) -> list[dict[str, Any]]:

@@ -46,12 +46,13 @@ PICTURES = {
 
 @pytest.mark.parametrize("wikitext", TEXTS)
 def test_text_is_free_of_markup(wikitext):
-    assert read_wikitext(wikitext, GERMAN) == (TEXTS[wikitext], [])
+    assert read_wikitext(wikitext, GERMAN) == (TEXTS[wikitext], {})
 
 
 @pytest.mark.parametrize("wikitext", PICTURES)
 def test_pictures_and_their_captions(wikitext):
-    assert read_wikitext(wikitext, GERMAN) == PICTURES[wikitext]
+    text, captions = read_wikitext(wikitext, GERMAN)
+    assert (text, list(captions)) == PICTURES[wikitext]
 
 
 @given(st.lists(st.sampled_from([*"[]{}|=:'\n a", "[[", "]]", "{{", "}}", "File:", ".jpg", "<ref>", "<gallery>"])))
@@ -61,6 +62,6 @@ def test_any_soup_is_read_and_the_prose_before_it_stays(pieces):
 
 
 def test_deep_nesting_is_refused():
-    assert read_wikitext("{{nowrap|" * 100 + "a" + "}}" * 100, {}) == ("a", [])
+    assert read_wikitext("{{nowrap|" * 100 + "a" + "}}" * 100, {}) == ("a", {})
     with pytest.raises(PastLimit):
         read_wikitext("{{nowrap|" * 101 + "a" + "}}" * 101, {})

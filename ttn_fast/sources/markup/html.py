@@ -7,7 +7,7 @@ import hashlib
 import itertools
 import posixpath
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -16,7 +16,9 @@ from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
 from ttn_fast.sources.base import Article, Missing, Picture, Stored
+from ttn_fast.sources.captions import from_alt, joined, text_or_captions
 from ttn_fast.sources.markup import ICON_SIDE, PastLimit, tidy, without_back_matter
+from ttn_fast.sources.markup.figures import Captions, ancestors
 from ttn_fast.sources.pictures import SUFFIXES, Original, is_icon, original_format
 
 if TYPE_CHECKING:
@@ -54,6 +56,8 @@ class Figure:
     addresses: list[str]  # of one picture, as written, the largest copy first
     link: str  # where a click leads, which may be a larger copy still
     original_size: tuple[int, int] | None  # MediaWiki says what its thumbnails were made from
+    captions: tuple[str, ...] = ()  # those that a reader sees
+    alts: tuple[str, ...] = ()  # its `alt` and `title`
 
 
 @dataclass(frozen=True)
@@ -81,7 +85,9 @@ def read_html(html: str) -> Page | None:
 
     article = _article(document.body)
     _remove(article, _NOT_ARTICLE)
-    figures = [figure for image in article.css("img") if (figure := _figure(image))]
+    _separate_blocks(article)
+    captions = Captions(article)
+    figures = [figure for image in article.css("img") if (figure := _figure(image, captions))]
     _remove(article, "noscript")  # its pictures count, but not its plea for JavaScript
     return Page(name, _text(article), figures, url, base)
 
@@ -119,7 +125,7 @@ def _remove(root: LexborNode, selector: str) -> None:
             node.decompose()
 
 
-def _figure(image: LexborNode) -> Figure | None:
+def _figure(image: LexborNode, captions: Captions) -> Figure | None:
     written = {name: value.strip() for name, value in image.attributes.items() if value}
     shown = _pixels(written, "width", "height")
     if shown and max(shown) <= ICON_SIDE:
@@ -130,16 +136,11 @@ def _figure(image: LexborNode) -> Figure | None:
     addresses += _largest_first(written.get("srcset", ""))
     if "src" in written and not (addresses and written["src"].startswith("data:") and len(written["src"]) < 1000):
         addresses.append(written["src"])
-    link = next(
-        (node.attrs.get("href") or "" for node in itertools.islice(_ancestors(image), 3) if node.tag == "a"), ""
-    )
+    link = next((node.attrs.get("href") or "" for node in itertools.islice(ancestors(image), 3) if node.tag == "a"), "")
     original = _pixels(written, "data-file-width", "data-file-height")
-    return Figure(addresses, link, (original[0], original[1]) if len(original) == 2 else None) if addresses else None
-
-
-def _ancestors(node: LexborNode) -> Iterator[LexborNode]:
-    while parent := node.parent:
-        yield (node := parent)
+    size = (original[0], original[1]) if len(original) == 2 else None
+    alts = tuple(alt for name in ("alt", "title") if (alt := from_alt(written.get(name, ""))))
+    return Figure(addresses, link, size, tuple(captions.of(image)), alts) if addresses else None
 
 
 def _pixels(attributes: dict[str, str], *names: str) -> list[int]:
@@ -152,12 +153,15 @@ def _largest_first(srcset: str) -> list[str]:
     return [address.rstrip(",") for address, _ in entries]
 
 
-def _text(article: LexborNode) -> str:
+def _separate_blocks(article: LexborNode) -> None:
     for cell in article.css("td, th"):
         cell.insert_before(" ")
     for block in article.css(_BLOCKS):
         block.insert_before(_BREAK)
         block.insert_after(_BREAK)
+
+
+def _text(article: LexborNode) -> str:
     for heading in article.css(_HEADINGS):
         heading.insert_before(_HEADING * int(str(heading.tag)[1]))
     return tidy(without_back_matter(article.text().split(_BREAK), _HEADING))
@@ -168,11 +172,18 @@ def as_article(page: Page, path: str, source: str, find: Find) -> Article:
     is_local_base = page.base and not _is_url(page.base)
     base = posixpath.join(posixpath.dirname(path), unquote(page.base)) if is_local_base else path
     pictures: dict[str, Picture] = {}
+    uses: dict[str, list[Figure]] = defaultdict(list)
     for figure in page.figures:
         picture = _best_copy(figure, posixpath.dirname(base), path, find)
         if isinstance(picture.content, Missing | Stored) or not is_icon(picture.content):
             pictures.setdefault(picture.name, picture)
-    return Article(page.title or path, source, page.text, list(pictures.values()), page.url)
+            uses[picture.name].append(figure)
+    captioned = [replace(picture, caption=_caption(uses[name])) for name, picture in pictures.items()]
+    return Article(page.title or path, source, text_or_captions(page.text, captioned), captioned, page.url)
+
+
+def _caption(uses: list[Figure]) -> str:
+    return joined(itertools.chain(*(use.captions for use in uses), *(use.alts for use in uses)))
 
 
 def _best_copy(figure: Figure, folder: str, page_path: str, find: Find) -> Picture:
