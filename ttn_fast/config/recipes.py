@@ -48,7 +48,7 @@ class Recipe:
 PAPER = Recipe(
     "paper",
     ingest=IngestSettings(min_words=50, min_side=256, jpeg_only=True),
-    topics=TopicSettings(min_articles=20, alpha="auto", start="random"),
+    topics=TopicSettings(min_articles=20, alpha="auto", start="random", names_and_urls=False),
 )
 
 LARGE_BATCH = replace(

@@ -50,6 +50,11 @@ class TopicSettings(Settings):
     max_share: float = setting(0.5, "Drop words found in a larger share of the articles.", least=0, most=1)
     max_words: int = setting(100_000, "Keep at most this many words, the most widespread.", least=1)
     language: str = setting("en", "The code of the lemmatiser and the stop words, or `none` for neither.")
+    names_and_urls: bool = setting(
+        True,
+        "Keep names from the lemmatiser (Mars is not `mar`), and take no words from URLs.",
+        before=False,
+    )
     alpha: float | Literal["auto"] = setting(
         0.2, "LDA's prior on an article's topics. Larger is smoother. `auto` is 1 / count.", least=1e-4
     )

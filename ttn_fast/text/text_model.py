@@ -62,7 +62,8 @@ class TextModel:
         # Mapped, as a query reads few rows; and writable, or Numba would compile everything a second time.
         mapped = partial(np.load, mmap_mode="c")
         arrays = {name: np.asarray(model.load(f"{name}.npy", mapped)) for name in stored["arrays"]}
-        vocabulary = Vocabulary(stored["language"], frozenset(stored["stop_words"]), words, forms)
+        stop_words, drops_urls = frozenset(stored["stop_words"]), stored.get("drops_urls", False)
+        vocabulary = Vocabulary(stored["language"], stop_words, words, forms, drops_urls)
         return cls(stored["method"], vocabulary, text_encoder(stored["method"])(**arrays, **stored["numbers"]))
 
     def save(self, folder: Path) -> None:
@@ -73,14 +74,15 @@ class TextModel:
         for name, lines in ((_WORDS, self.vocabulary.words), (_FORMS, self.vocabulary.forms)):
             (folder / name).write_text("".join(f"{line}\n" for line in lines), encoding="utf-8", newline="\n")
         stored = {"method": self.method, "arrays": arrays, "numbers": values, "language": self.vocabulary.language}
-        (folder / _DESCRIPTION).write_text(json.dumps(stored | {"stop_words": sorted(self.vocabulary.stop_words)}))
+        cleaning = {"stop_words": sorted(self.vocabulary.stop_words), "drops_urls": self.vocabulary.drops_urls}
+        (folder / _DESCRIPTION).write_text(json.dumps(stored | cleaning))
 
     def embed_articles(self, texts: Iterable[str]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Batches of vectors, and which of their texts have a known word."""
         from ttn_fast.text.tokeniser import Tokeniser
 
         texts, strings = itertools.tee(texts)
-        for tokens in Tokeniser(self.vocabulary.number).batches(texts):
+        for tokens in Tokeniser(self.vocabulary.number, self.vocabulary.drops_urls).batches(texts):
             batch = TextBatch(tokens, list(itertools.islice(strings, len(tokens.lengths))))
             yield self.encoder.embed(batch), tokens.lengths > 0
 

@@ -20,11 +20,11 @@ from ttn_fast.utils.urls import without_urls as without_urls
 _ASCII_WORD = re.compile(r"[a-z]{2,}")
 _HAN = "\u3005\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U000323af"
 _HIRAGANA, _KATAKANA = "\u3041-\u3096\u309d-\u309f", "\u30a1-\u30fa\u30fc-\u30ff"
-_LONGEST_WORD = 64
+LONGEST_WORD = 64
 
 _LEMMATISER_CODES = {"bs": "hbs", "hr": "hbs", "sh": "hbs", "sr": "hbs", "no": "nb"}
 # Their dictionaries take a lower-case form for a verb where they can: "berge" would be "to salvage", not "mountain".
-_CAPITALISE_NOUNS = {"de", "lb"}
+CAPITALISE_NOUNS = {"de", "lb"}
 # Common English words to which simplemma's dictionary gives a rare or archaic lemma, or none.
 _ENGLISH = {"playing": "play", "singing": "sing", "sitting": "sit", "swinging": "swing"}
 
@@ -57,24 +57,25 @@ def _any_word() -> re.Pattern[str]:
 
 def lemma(form: str, language: str, stop_words: Set[str]) -> str | None:
     """The word that `form` counts as, or None for a stop word."""
-    if form in stop_words or len(form) > _LONGEST_WORD:
+    if form in stop_words or len(form) > LONGEST_WORD:
         return None
-    word = _lemmatiser(language)(form)
+    word = lemmatiser(language)(form).lower()
     return None if word in stop_words else word
 
 
 @functools.cache
-def _lemmatiser(language: str) -> Callable[[str], str]:
+def lemmatiser(language: str) -> Callable[[str], str]:
+    """It gives a lemma in its dictionary's letter case."""
     if not has_lemmas(language):
         return str
     from simplemma.strategies import DefaultStrategy, DictionaryLookupStrategy, RulesStrategy
 
     if language == "en":  # its other strategies need a hyphen or an apostrophe, and take half the time to find none
         look_up, by_rule = DictionaryLookupStrategy().get_lemma, RulesStrategy().get_lemma
-        return lambda form: _ENGLISH.get(form) or (look_up(form, "en") or by_rule(form, "en") or form).lower()
+        return lambda form: _ENGLISH.get(form) or look_up(form, "en") or by_rule(form, "en") or form
     find, code = DefaultStrategy().get_lemma, _LEMMATISER_CODES.get(language, language)
-    spelt = str.capitalize if language in _CAPITALISE_NOUNS else str
-    return lambda form: (find(spelt(form), code) or form).lower()
+    spelt = str.capitalize if language in CAPITALISE_NOUNS else str
+    return lambda form: find(spelt(form), code) or form
 
 
 def has_lemmas(language: str) -> bool:
@@ -128,21 +129,26 @@ class Vocabulary:
     words: list[str]
     # "form<tab>number" for every form that the corpus had of these words, so that a new lemmatiser cannot change
     # what they mean. They are sorted and searched as they are: a dict of a million takes too long to build.
+    # A name that is not among the words has -1, or it would be taken for a form of its lemma.
     forms: list[str]
+    drops_urls: bool = False
 
     def number(self, form: str) -> int | None:
         place = bisect.bisect(self.forms, key := f"{form}\t")
         if place < len(self.forms) and self.forms[place].startswith(key):
-            return int(self.forms[place].removeprefix(key))
+            return number if (number := int(self.forms[place].removeprefix(key))) >= 0 else None
         return self._numbers.get(lemma(form, self.language, self.stop_words) or "")
 
     def unknown(self, text: str) -> list[str]:
         """The forms that are neither known nor stop words, as often as they occur."""
-        return [form for form in split_forms(text) if form not in self.stop_words and self.number(form) is None]
+        return [form for form in self._split(text) if form not in self.stop_words and self.number(form) is None]
 
     def tokens(self, texts: Iterable[str]) -> Tokens:
         """For a few texts. `Tokeniser` gives the same for many."""
-        return Tokens.of([[word for word in map(self.number, split_forms(text)) if word is not None] for text in texts])
+        return Tokens.of([[word for word in map(self.number, self._split(text)) if word is not None] for text in texts])
+
+    def _split(self, text: str) -> list[str]:
+        return split_forms(without_urls(text) if self.drops_urls else text)
 
     @cached_property
     def _numbers(self) -> dict[str, int]:
