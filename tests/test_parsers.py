@@ -200,6 +200,7 @@ def beside(path):
 
 FILES = {  # with its content, or else the set that holds it, and its reader
     "t.csv": ('id,text,images\n1,"An, owl","[\'a.jpg\']"\n2,b,C:\\a.jpg\n', items),
+    "captions.csv": ("images,captions\n\"['a.jpg', None]\",\"[['An <b>owl</b>'] nan]\"\n", items),
     "t.tsv": ('text\timage\n"An" owl\ta.jpg\n', items),
     "t.jsonl": (json.dumps(RECORD), items),
     "t.json": (json.dumps([RECORD]), items),

@@ -100,6 +100,11 @@ def test_a_caption_is_the_text_of_a_row_without_one(tmp_path):
     assert captions(table) == captions(table, text_column="notes") == captions(table, text_column="caption") == expected
 
 
+def test_a_written_list_of_captions_is_plain_as_text_too(tmp_path):
+    table = write_csv(tmp_path / "t.csv", [{"image": "a", "captions": ["A café", "Tea"]}], json.dumps)
+    assert [article.text for article in items(table)] == ["A café\nTea"]
+
+
 @pytest.mark.parametrize(
     ("written", "plain"),
     [

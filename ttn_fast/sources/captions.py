@@ -35,7 +35,7 @@ _PLACEHOLDER = re.compile(rf"(?:{_SAYS_NOTHING})?[\W\d_]*+|\d++x\d++|[^\s_]*+_\S
 def joined(captions: Iterable[str]) -> str:
     """A `Picture.caption`: these plain texts in their order, without URLs and repeats, and cut at `MAX_CAPTION`."""
     lines: dict[str, str] = {}
-    for caption in captions:
+    for caption in dict.fromkeys(captions):
         if (kept := without_urls(caption)) != caption:
             kept = _EMPTY_BRACKETS.sub("", kept)
         if any(map(str.isalnum, line := " ".join(kept.split()))):

@@ -14,7 +14,7 @@ from typing import Any
 
 from ttn_fast.errors import InputError
 from ttn_fast.sources.base import MAX_DEPTH, Dropped, ReadOptions
-from ttn_fast.sources.captions import without_markup
+from ttn_fast.sources.captions import MAX_CAPTION, without_markup
 from ttn_fast.sources.pictures import SUFFIXES
 
 HEADER_WITHIN = 100  # lines or rows
@@ -45,10 +45,10 @@ _Image = tuple[str, bytes | None]  # a path, or a name with the bytes
 class Row:
     place: str  # "line 7"
     text: str
+    written_text: str  # with the markup of a caption that stands in for it. This identifies the text
     images: list[_Image]
     details: dict[str, str]  # id, title, url and the credits
     captions: list[list[str]]  # for each of `images`; or empty
-    text_is_caption: bool
     caption_problem: str  # why its captions were left out
 
 
@@ -115,7 +115,8 @@ class Columns:
         try:
             _check_depth(list(values.values()))
             text_cell, entries = values.pop("text", None), _entries(values.pop("image", None))
-            text, images = _text(text_cell), [image for entry in entries for image in entry]
+            written, images = _text(text_cell), [image for entry in entries for image in entry]
+            text = _caption_as_text(text_cell) if text_cell == caption_cell else written
         except TypeError as error:
             return malformed(path, place, str(error))
         details = {role: str(value).strip() for role, value in values.items() if not _empty(value)}
@@ -129,7 +130,7 @@ class Columns:
             captions, problem = _captions(caption_cell, entries), ""
         except TypeError as error:  # the row is of use without them
             captions, problem = [], str(error)
-        return Row(place, text, images, details, captions, bool(text) and text_cell == caption_cell, problem)
+        return Row(place, text, written, images, details, captions, problem)
 
 
 def malformed(path: Path, place: str, detail: str) -> Dropped:
@@ -163,6 +164,13 @@ def _text(value: Any) -> str:
     return "" if _empty(value) else str(value).replace("\r\n", "\n").replace("\r", "\n").strip()
 
 
+def _caption_as_text(cell: Any) -> str:
+    with suppress(TypeError):
+        _check_depth([listed := _as_list(cell, "captions")])
+        return without_markup(_text(listed)).strip()
+    return without_markup(_text(cell)).strip()
+
+
 def _captions(cell: Any, entries: list[list[_Image]]) -> list[list[str]]:
     """Each image's captions. A list runs beside the list of images, and one string is about them all."""
     if cell is None or not any(entries):
@@ -185,7 +193,7 @@ def _strings(captions: Any) -> list[str]:
         return [caption for item in captions for caption in _strings(item)]
     if isinstance(captions, dict | bytes):
         raise TypeError(f"its caption is {type(captions).__name__}, not a string or a list of strings")
-    return [] if _empty(captions) else [without_markup(str(captions))]
+    return [] if _empty(captions) else [without_markup(str(captions))[: 2 * MAX_CAPTION]]  # each image gets a copy
 
 
 def _entries(cell: Any) -> list[list[_Image]]:

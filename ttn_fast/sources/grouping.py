@@ -20,7 +20,7 @@ from typing import Any
 from ttn_fast.errors import InputError
 from ttn_fast.sources import base
 from ttn_fast.sources.base import Article, Dropped, Item, Missing, Picture, ReadOptions, Source, content_key, in_pieces
-from ttn_fast.sources.captions import joined, without_markup
+from ttn_fast.sources.captions import joined
 from ttn_fast.sources.columns import CREDITS, Row
 from ttn_fast.sources.file_names import is_on_a_drive, listed
 from ttn_fast.sources.groups import SCHEMA, Groups
@@ -78,9 +78,9 @@ def _log(database: sqlite3.Connection, dropped: Dropped) -> None:
 
 def _add(database: sqlite3.Connection, row: Row, number: int, table: Path, locate: Locate) -> list[Any]:
     """Add each of the row's images to the group of its id, its titled row, or else itself. Returns its fingerprint."""
-    groups, text = Groups(database), storable(row.text)
+    groups, text = Groups(database), storable(row.written_text)
     text_key = content_key(text.encode()) if text else ""
-    database.execute(_STORE, [text_key, storable(without_markup(text)) if row.text_is_caption else text])
+    database.execute(_STORE, [text_key, storable(row.text)])
     id, title, url = (storable(row.details.get(role, "")) for role in ("id", "title", "url"))
     identity = f"named {id}" if id else title and f"titled {number}"
     marks: list[Any] = [text_key]
