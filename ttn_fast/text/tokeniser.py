@@ -105,8 +105,8 @@ class _FormCounter(Tokeniser):
     def choose(self, every_form: Spill, articles: int) -> tuple[Vocabulary, np.ndarray]:
         """The vocabulary, and each form's word in it or -1."""
         forms, settings = self._forms, self._settings
-        lower, capital = self._cases.T
-        named = dict(names(forms.numbers, lower, capital, settings.language)) if settings.names_and_urls else {}
+        candidates = forms.lemmatised if settings.names_and_urls else []
+        named = dict(names(candidates, forms.numbers, self._cases, settings.language))
         for form, word in named.items():
             forms.word_of_form[forms.numbers[form]] = forms.word_number(word)
         words, word_of_form = list(forms.words), np.asarray(forms.word_of_form)
@@ -139,12 +139,17 @@ class _Forms:
         self.numbers: dict[str, int] = {}
         self.words: dict[str, int] = {}
         self.word_of_form = array("i")  # -1 if its lemma is a stop word
+        self.lemmatised: list[str] = []  # the forms that are not their own lemma
 
     def number(self, form: str) -> int | None:
-        if form not in self.numbers and form not in self.stop_words and len(form) <= LONGEST_WORD:
-            self.numbers[form] = len(self.numbers)
-            self.word_of_form.append(self.word_number(lemma(form, self._language, self.stop_words)))
-        return self.numbers.get(form)
+        if form in self.stop_words or len(form) > LONGEST_WORD:
+            return None
+        if (number := self.numbers.setdefault(form, len(self.numbers))) == len(self.word_of_form):
+            word = lemma(form, self._language, self.stop_words)
+            self.word_of_form.append(self.word_number(word))
+            if word != form:
+                self.lemmatised.append(form)
+        return number
 
     def word_number(self, word: str | None) -> int:
         return self.words.setdefault(word, len(self.words)) if word else -1
