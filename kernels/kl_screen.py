@@ -211,7 +211,7 @@ def _scan(
                 store(bounds, part * LANES, LANES, totals[part])
             for row in range(first, min(first + _TILE, stop)):
                 if bounds[np.uint64(row - first)] < distances[query, 0]:
-                    _offer(_distance(queries[query], rows[row], reverse), row, distances[query], found[query])
+                    offer(_distance(queries[query], rows[row], reverse), row, distances[query], found[query])
 
 
 @inlined
@@ -236,7 +236,7 @@ def _any_below(totals: Any, limit: float) -> bool:
 
 
 @inlined
-def _offer(score: float, row: int, scores: np.ndarray, found: np.ndarray) -> None:
+def offer(score: float, row: int, scores: np.ndarray, found: np.ndarray) -> None:
     """To a heap whose root is the worst kept: the highest score, then the highest row."""
     if score >= scores[0]:  # rows arrive in order, so the new one loses ties
         return

@@ -49,7 +49,7 @@ class GpuSearch:
         size = max(1, min(_MOST_CHUNK_ROWS, _CHUNK_VALUES // self._database.shape[1]))
         for start in range(0, len(self._database), size):
             chunk = self._kept.get(start) or self._prepare(start, self._on_device(self._database[start : start + size]))
-            if start not in self._kept and _has_room(self._device):
+            if start not in self._kept and has_room(self._device):
                 self._kept[start] = chunk
             yield chunk
 
@@ -90,6 +90,6 @@ def _scan(weights_QK: Tensor, chunk: _Chunk, k: int) -> Tensor:
     return torch.cat(keys[1:], 1)[: len(weights_QK)] & 0xFFFFFFFF  # a key's low half is its row
 
 
-def _has_room(device: torch.device) -> bool:
+def has_room(device: torch.device) -> bool:
     free, total = torch.cuda.mem_get_info(device)
     return free > total // 2

@@ -1,7 +1,8 @@
 """A 16-lane vector type for Numba kernels.
 
 It is plain LLVM vector code with no processor's intrinsics, so LLVM maps it to one AVX-512 register, two of AVX2
-or four of NEON. Arithmetic is always float32 or uint32; `load` and `store` convert, and take uint16 for bfloat16.
+or four of NEON. Arithmetic is float32 or uint32, except in the dot products at the end. `load` and `store` convert.
+They take uint16 for bfloat16, and `load` takes int16 for float16.
 """
 
 import operator
@@ -97,6 +98,8 @@ def load(_: Any, array: Any, at: Any, count: Any) -> Any:
         value = builder.load(slot)
         if array.dtype == types.uint16:
             return builder.bitcast(builder.shl(builder.zext(value, _INTS), _INTS(16)), _FLOATS)
+        if array.dtype == types.int16:
+            return _from_float16(builder, value)
         return builder.uitofp(value, _FLOATS) if array.dtype == types.uint8 else value
 
     return _floats(array, at, count), generate
@@ -145,6 +148,17 @@ def _to_bfloat16(builder: Any, value: Any) -> Any:
     rounded = builder.lshr(builder.add(bits, builder.add(odd, _INTS(0x7FFF))), _INTS(16))
     result = builder.select(builder.fcmp_unordered("uno", value, value), _INTS(0x7FC0), rounded)
     return builder.trunc(result, ir.VectorType(ir.IntType(16), LANES))
+
+
+def _from_float16(builder: Any, value: Any) -> Any:
+    """By its bits: on a processor that can't convert, LLVM would call a function that Numba does not link."""
+    bits = builder.sext(value, _INTS)
+    sign, size = builder.and_(bits, _INTS(-(2**31))), builder.and_(bits, _INTS(0x7FFF))
+    bias = builder.select(builder.icmp_signed("<", size, _INTS(0x7C00)), _INTS(112 << 23), _INTS(224 << 23))
+    normal = builder.add(builder.shl(size, _INTS(13)), bias)
+    subnormal = builder.bitcast(builder.fmul(builder.sitofp(size, _FLOATS), _FLOATS(2.0**-24)), _INTS)
+    unsigned = builder.select(builder.icmp_signed("<", size, _INTS(0x400)), subnormal, normal)
+    return builder.bitcast(builder.or_(sign, unsigned), _FLOATS)
 
 
 # Arithmetic.
@@ -245,6 +259,14 @@ def lane(_: Any, vector: Any, index: Any) -> Any:
     return types.float32(vector, index), lambda context, builder, signature, values: builder.extract_element(*values)
 
 
+@intrinsic
+def largest_lane(_: Any, x: Any) -> Any:
+    def emit(builder: Any, x: Any) -> Any:
+        return _call(builder, f"llvm.vector.reduce.fmax.v{LANES}f32", ir.FloatType(), x)
+
+    return _lanewise(emit, types.float32, _floats, x)
+
+
 def shuffler(order: Sequence[int]) -> Any:
     """A function of one vector, whose lane i is that vector's lane `order[i]`."""
 
@@ -253,3 +275,74 @@ def shuffler(order: Sequence[int]) -> Any:
         return _lanewise(lambda builder, x: builder.shuffle_vector(x, x, _INTS(list(order))), _floats, _floats, x)
 
     return shuffle
+
+
+# Dot products, summed in float64 or in int32.
+
+_DOUBLES = ir.VectorType(ir.DoubleType(), LANES)
+_doubles = _Vector(types.float64, _DOUBLES)
+
+
+@intrinsic
+def zero_doubles(_: Any) -> Any:
+    return _doubles(), lambda *_: _DOUBLES(None)
+
+
+@intrinsic
+def add_products(_: Any, totals: Any, a: Any, b: Any) -> Any:
+    """`totals + a * b` in float64, where the product of two float32 is exact, so every processor gives the same."""
+
+    def emit(builder: Any, totals: Any, a: Any, b: Any) -> Any:
+        a, b = builder.fpext(a, _DOUBLES), builder.fpext(b, _DOUBLES)
+        return _call(builder, f"llvm.fmuladd.v{LANES}f64", _DOUBLES, a, b, totals)
+
+    return _lanewise(emit, _doubles, _doubles, totals, a, b)
+
+
+@intrinsic
+def sum_lanes(_: Any, vector: Any) -> Any:
+    """Always in the same order."""
+
+    def emit(builder: Any, x: Any) -> Any:
+        while half := x.type.count // 2:
+            x = builder.fadd(_lanes(builder, x, range(half)), _lanes(builder, x, range(half, 2 * half)))
+        return builder.extract_element(x, _I32(0))
+
+    return _lanewise(emit, vector.lane, vector, vector)
+
+
+@intrinsic
+def zero_ints(_: Any) -> Any:
+    return _ints(), lambda *_: _INTS(None)
+
+
+@intrinsic
+def add_pairs(_: Any, totals: Any, codes: Any, at: Any, weights: Any, pair: Any) -> Any:
+    """Lane i gains `codes[at + 2i] * weights[pair] + codes[at + 2i + 1] * weights[pair + 1]`, of uint8 and int16.
+
+    On x86 LLVM makes this one multiply-add of 16-bit pairs, which does twice the work of one on floats.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        def read(argument: int, kind: ir.Type) -> Any:
+            data = context.make_array(signature.args[argument])(context, builder, values[argument]).data
+            address = builder.bitcast(builder.gep(data, [values[argument + 1]]), kind.as_pointer())
+            return builder.load(address, align=1, typ=kind)
+
+        bytes_, shorts, ints = (ir.VectorType(ir.IntType(bits), 2 * LANES) for bits in (8, 16, 32))
+        pairs = builder.bitcast(_broadcast(builder, read(3, _I32)), shorts)
+        products = builder.mul(builder.zext(read(1, bytes_), ints), builder.sext(pairs, ints))
+        even, odd = (_lanes(builder, products, range(first, 2 * LANES, 2)) for first in (0, 1))
+        return builder.add(values[0], builder.add(even, odd))
+
+    return _ints(totals, codes, types.intp, weights, types.intp), generate
+
+
+@intrinsic
+def from_signed(_: Any, x: Any) -> Any:
+    """Integers, read as int32, as floats."""
+    return _lanewise(lambda builder, x: builder.sitofp(x, _FLOATS), _floats, _ints, x)
+
+
+def _lanes(builder: Any, vector: Any, chosen: range) -> Any:
+    return builder.shuffle_vector(vector, vector, ir.VectorType(_I32, len(chosen))(list(chosen)))

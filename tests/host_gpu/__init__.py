@@ -53,7 +53,7 @@ class HostGpu:
         monkeypatch.setattr(cuda, "_failures", {torch.device("cpu"): {}})
         monkeypatch.setattr(cuda, "run", self.run)
         monkeypatch.setattr(kl_topk, "_gpu_of", lambda *matrices: torch.device("cpu"))
-        monkeypatch.setattr(kl_topk_gpu, "_has_room", lambda device: True)
+        monkeypatch.setattr(kl_topk_gpu, "has_room", lambda device: True)
 
     def run(self, source, name, grid, arguments):
         self.launches += 1

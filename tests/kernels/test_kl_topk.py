@@ -81,7 +81,7 @@ def test_bad_input(queries, k, cause):
 def test_a_database_streams_through_the_gpu_in_chunks(monkeypatch, k, reverse):
     monkeypatch.setattr(kl_topk_gpu, "_CHUNK_VALUES", 1100 * 6)
     monkeypatch.setattr(kl_topk_gpu, "_MOST_QUERIES", 2)
-    monkeypatch.setattr(kl_topk_gpu, "_has_room", lambda device: False)
+    monkeypatch.setattr(kl_topk_gpu, "has_room", lambda device: False)
     database = distributions(900, 6, 0, sparsity=2)[np.random.default_rng(0).integers(900, size=2203)]
     q, search = distributions(3, 6, 1, sparsity=2), kl_topk_gpu.GpuSearch(database, torch.device("cpu"), reverse)
     distances, indices = search.search(q, k)

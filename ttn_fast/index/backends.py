@@ -8,16 +8,14 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 import numpy as np
 
 from ttn_fast.errors import InputError
+from ttn_fast.kernels.cosine_topk import CosineIndex
 from ttn_fast.kernels.kl_reference import FLOOR
-from ttn_fast.kernels.kl_screen import Found, nearest_first
+from ttn_fast.kernels.kl_screen import Found
 from ttn_fast.kernels.kl_topk import KLIndex
 from ttn_fast.text.encoders import unit
-from ttn_fast.utils.parallel import map_ranges
 
 if TYPE_CHECKING:
     import torch
-
-_VALUES_AT_ONCE = 2**22
 
 
 class Backend(Protocol):
@@ -66,25 +64,16 @@ class KLBackend:
 
 
 class CosineBackend:
-    """1 − cosine."""
+    """1 − cosine. From its second query on, it keeps about a byte for each value."""
 
     label: ClassVar[str] = "cosine"
     compares_distributions: ClassVar[bool] = False
 
     def __init__(self, rows: np.ndarray, gpu: torch.device | None = None) -> None:
-        self._rows = rows
+        self._rows, self._index = rows, CosineIndex(rows, gpu)
 
     def search(self, query: np.ndarray, k: int, reverse: bool = False) -> Found:
-        def best_of(start: int, stop: int) -> Found:
-            # Unlike BLAS, einsum rounds every row alike, so equal rows tie exactly.
-            rows = self._rows[start:stop].astype(np.float32, copy=False)
-            lengths = np.linalg.norm(query) * np.sqrt(np.einsum("nd,nd->n", rows, rows))
-            distances = np.maximum(1 - np.einsum("d,nd->n", query, rows) / np.maximum(lengths, 1e-30), 0)
-            last = min(k, len(rows)) - 1
-            nearest = np.flatnonzero(distances <= np.partition(distances, last)[last])
-            return nearest_first([(distances[None, nearest], nearest[None] + start)], k)
-
-        return nearest_first(map_ranges(best_of, len(self._rows), max(_VALUES_AT_ONCE // len(query), 1)), k)
+        return self._index.search(query[None], k)
 
     def distances(self, queries: np.ndarray) -> np.ndarray:
         return 1 - unit(queries.astype(np.float64)) @ self._directions.T
