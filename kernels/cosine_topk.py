@@ -105,22 +105,25 @@ class CosineIndex:
         """A chunk of rows at a time, so that there may be more than the GPU holds. The host rescores what passes."""
         import torch
 
-        dimensions = queries.shape[1]
-        error = 2.0**-9 + 2.0**-22 * (dimensions + 8)  # of a cosine, even in TF32, which cuts each factor to 11 bits
-        size, best = max(_GPU_VALUES // dimensions, 1), _heaps(len(queries), 0)
+        error = 2.0**-9 + 2.0**-22 * (queries.shape[1] + 8)  # of a cosine, even with the 11-bit factors of TF32
+        size, best = max(_GPU_VALUES // queries.shape[1], 1), _heaps(len(queries), 0)
         directions = torch.from_numpy(_directions(queries)).float().to(gpu)
         for start in range(0, len(self._rows), size):
-            chunk, found = self._chunk(gpu, start, size), []
+            chunk, candidates = self._chunk(gpu, start, size), list[np.ndarray]()
             for some in directions.split(max(_GPU_VALUES // len(chunk), 1)):
                 with torch.autocast(gpu.type, enabled=False):
                     cosines = some @ chunk.T
-                for passes in cosines >= cosines.topk(min(k, len(chunk))).values[:, -1:] - 2 * error:
-                    numbers = start + passes.nonzero()[:, 0].cpu().numpy()
-                    distances, places = _on_every_core(_scan, queries[None, len(found)], self._rows[numbers], k)
-                    found.append((distances[0], numbers[places[0]]))
-            distances, numbers = map(np.stack, zip(*found, strict=True))
-            best = nearest_first([best, (distances, numbers)], k)
+                passes = cosines >= cosines.topk(min(k, len(chunk))).values[:, -1:] - 2 * error
+                numbers = start + passes.nonzero()[:, 1].cpu().numpy()
+                candidates += np.split(numbers, passes.sum(1).cumsum(0)[:-1].tolist())
+            rescored = [self._rescore(query, numbers, k) for query, numbers in zip(queries, candidates, strict=True)]
+            distances, found = map(np.concatenate, zip(*rescored, strict=True))
+            best = nearest_first([best, (distances, found)], k)
         return best
+
+    def _rescore(self, query: np.ndarray, numbers: np.ndarray, k: int) -> Found:
+        distances, places = _on_every_core(_scan, query[None], self._rows[numbers], k)
+        return distances, numbers[places]
 
     def _chunk(self, gpu: torch.device, start: int, size: int) -> torch.Tensor:
         """Unit rows, which stay on the GPU while half its memory is free."""
