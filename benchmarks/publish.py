@@ -19,6 +19,8 @@ _TITLES = {
     "search, 256": "Exact KL top-10 over 1M × 40, 256 texts",
     "search, 1": "Exact KL top-10, one text",
     "search, pictures": "Exact KL top-10, 256 pictures",
+    "cosine, 256": "Exact cosine top-10 over 1M × 512, 256 pictures",
+    "cosine, 1": "Exact cosine top-10, one picture",
     "topics": "Text to LDA targets",
     "ingest": "Ingest of large photographs",
     "loss": "Loss and gradient, 65,536 × 300",

@@ -2,7 +2,8 @@
 
     python benchmarks/run.py --pairs train.csv test.csv --articles articles.parquet --photographs photographs/
 
-A stage whose data is not given is left out. Each stage's file in this folder opens with its method.
+A stage whose data is not given is left out. Each stage's file in this folder opens with its method, and cosine's
+is in search.py.
 """
 
 import argparse
@@ -15,7 +16,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-STAGES = ("train", "embed", "search", "topics", "ingest", "loss", "quality")
+STAGES = ("train", "embed", "search", "cosine", "topics", "ingest", "loss", "quality")
 
 
 def parse() -> argparse.Namespace:
@@ -77,8 +78,12 @@ def _plan(given: argparse.Namespace, device: Any, work: Path) -> list[tuple[str,
         ttn_fast.fit_topics(corpus, out := work / f"targets-{text_only}")
         return out
 
-    def pictures() -> Path:
-        return search.picture_topics(targets(pairs[0]), work, device)
+    @cache
+    def pictures() -> dict[str, Path]:
+        return search.picture_vectors(targets(pairs[0]), work, device)
+
+    def cosine(count: int) -> dict[str, Any]:
+        return search.compare(pictures()["fc7"], device, rounds, count, metric=search.COSINE)
 
     pairs, articles, rounds = given.pairs, given.articles, given.rounds
     return [
@@ -86,7 +91,9 @@ def _plan(given: argparse.Namespace, device: Any, work: Path) -> list[tuple[str,
         ("embed", "embed", pairs, lambda: embed.compare(targets(pairs[0]), device, rounds)),
         ("search", "search, 256", articles, lambda: search.compare(targets(articles, True), device, rounds, 256)),
         ("search", "search, 1", articles, lambda: search.compare(targets(articles, True), device, rounds, 1)),
-        ("search", "search, pictures", pairs, lambda: search.compare(pictures(), device, rounds, 256)),
+        ("search", "search, pictures", pairs, lambda: search.compare(pictures()["prob"], device, rounds, 256)),
+        ("cosine", "cosine, 256", pairs, lambda: cosine(256)),
+        ("cosine", "cosine, 1", pairs, lambda: cosine(1)),
         ("topics", "topics", articles, lambda: topics.compare(articles, rounds)),
         ("ingest", "ingest", given.photographs, lambda: ingest.compare(given.photographs, rounds)),
         ("loss", "loss", True, lambda: loss.compare(device, rounds, (65_536, 300))),

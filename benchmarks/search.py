@@ -1,7 +1,9 @@
-"""Queries a second of the exact KL top-10 over a million rows: ttn-fast against inner products with the rows' logs.
+"""Queries a second of the exact top-10 over a million rows: ttn-fast against inner products with a table of the rows.
 
-The queries are articles' targets, or the topics that a `small` model sees in pictures, which are smoother. Each row
-of the database is a random blend of three of them. Every side has prepared the database, and its answers are checked.
+For KL the table holds the rows' logs, and the queries are articles' targets, or the topics that a `small` model sees
+in pictures, which are smoother. For cosine it holds unit rows, and the queries are that model's fc7, of 512 values.
+Each row of the database is a random blend of three such vectors. Every side has prepared the database, and must find
+the rows that float64 finds, near ties apart.
 The peer is faiss's `IndexFlatIP` on a CPU, and on a GPU PyTorch's matrix product and `topk`, in its fastest chunk size.
 """
 
@@ -10,49 +12,75 @@ import os
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import race
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 import ttn_fast
 from ttn_fast.apps.profile.trials import seconds_per_call
+from ttn_fast.kernels.cosine_topk import CosineIndex
 from ttn_fast.kernels.kl_reference import FLOOR
 from ttn_fast.text.targets import Targets
 
 K, ROWS = 10, 1_000_000
 _QUERIES = 256  # a smaller batch goes through them all in turn
 _STEPS = 600  # of the model that reads the pictures
+_BLOCK = 10_000  # rows at a time, so that no second copy of the database is made
 _OPENBLAS_KERNELS = {"AVX512": "SkylakeX", "AVX2": "Haswell"}
 
 _Search = Callable[[Tensor], Tensor]
-_Side = Callable[[Tensor], list[_Search]]
 
 
-def ours(database: Tensor) -> list[_Search]:
+class Metric(NamedTuple):
+    ours: Callable[[Tensor], _Search]
+    table: Callable[[Tensor], Tensor]  # a query's largest inner products with it are its nearest rows
+    tolerance: float  # products that differ by less are a near tie
+
+
+def _kl_index(database: Tensor) -> _Search:
     index = ttn_fast.KLIndex(database)
-    return [lambda queries: index.search(queries, K)[1]]
+    return lambda queries: index.search(queries, K)[1]
 
 
-def flat_index(database: Tensor) -> list[_Search]:
+def _cosine_index(database: Tensor) -> _Search:
+    index = CosineIndex(database.cpu().numpy(), database.device if database.is_cuda else None)
+    return lambda queries: torch.from_numpy(index.search(queries.cpu().numpy(), K)[1]).to(database.device)
+
+
+def _logs(database: Tensor) -> Tensor:
+    return database.clamp_min(FLOOR).log()
+
+
+KL, COSINE = Metric(_kl_index, _logs, 1e-4), Metric(_cosine_index, F.normalize, 2e-6)
+
+_Side = Callable[[Metric, Tensor], list[_Search]]
+
+
+def ours(metric: Metric, database: Tensor) -> list[_Search]:
+    return [metric.ours(database)]
+
+
+def flat_index(metric: Metric, database: Tensor) -> list[_Search]:
     # Its wheel's OpenBLAS is old, and falls back to SSE on a processor that it doesn't know, at half the speed.
     if kernels := _OPENBLAS_KERNELS.get(torch.backends.cpu.get_cpu_capability()):
         os.environ["OPENBLAS_CORETYPE"] = kernels
     import faiss
 
     index = faiss.IndexFlatIP(database.shape[1])
-    index.add(database.clamp_min(FLOOR).log().numpy())
+    index.add(metric.table(database).numpy())
     return [lambda queries: torch.from_numpy(index.search(queries.numpy(), K)[1])]
 
 
-def product(database: Tensor) -> list[_Search]:
-    logs = database.clamp_min(FLOOR).log()
+def product(metric: Metric, database: Tensor) -> list[_Search]:
+    table = metric.table(database)
 
     def search(queries: Tensor, chunk: int) -> Tensor:
-        starts = range(0, len(logs), chunk)
-        best = [(queries @ logs[start : start + chunk].T).topk(K) for start in starts]
+        starts = range(0, len(table), chunk)
+        best = [(queries @ table[start : start + chunk].T).topk(K) for start in starts]
         rows = torch.cat([found.indices + start for start, found in zip(starts, best, strict=True)], 1)
         return rows.gather(1, torch.cat([found.values for found in best], 1).topk(K).indices)
 
@@ -62,27 +90,41 @@ def product(database: Tensor) -> list[_Search]:
 CPU_PEERS, GPU_PEERS = {"faiss": flat_index}, {"PyTorch": product}
 
 
-def picture_topics(targets: Path, work: Path, device: torch.device) -> Path:
-    """A file of `prob` for each picture of the corpus."""
+def picture_vectors(targets: Path, work: Path, device: torch.device) -> dict[str, Path]:
+    """Files of `prob` and of `fc7` for each picture of the corpus."""
     options = {"recipe": "small", "settings": {"train.steps": _STEPS}, "device": str(device)}
     race.apart(ttn_fast.train_model, targets, work / "model", **options)()
-    race.apart(ttn_fast.build_index, work / "model", Targets(targets).corpus.artefact.path, work / "index")()
-    return min(work.glob("index/images-prob-*.npy"))
+    corpus, layers = Targets(targets).corpus.artefact.path, ["prob", "fc7"]
+    race.apart(ttn_fast.build_index, work / "model", corpus, work / "index", layer=layers)()
+    return {layer: min(work.glob(f"index/images-{layer}-*.npy")) for layer in layers}
 
 
 def _vectors(path: Path) -> np.ndarray:
     return np.asarray(Targets(path).rows) if path.is_dir() else np.load(path)
 
 
-def speed(side: _Side, path: Path, device: torch.device, count: int, rows: int) -> race.Measures:
-    targets, chance = _vectors(path), np.random.default_rng(0)
+def _blends(vectors: np.ndarray, rows: int, chance: np.random.Generator) -> np.ndarray:
     shares = chance.dirichlet(np.ones(3), rows).astype(np.float32)
-    blends = sum(share[:, None] * targets[chance.integers(len(targets), size=rows)] for share in shares.T)
-    database, queries = (torch.from_numpy(part).to(device) for part in (blends, chance.choice(targets, _QUERIES)))
-    searches, batches = side(database), queries.split(count)
-    scores = batches[0][:4].double() @ database.double().clamp_min(FLOOR).log().T
+    blends = np.zeros((rows, vectors.shape[1]), np.float32)
+    for share in shares.T:
+        chosen = chance.integers(len(vectors), size=rows)
+        for block in (slice(start, start + _BLOCK) for start in range(0, rows, _BLOCK)):
+            blends[block] += share[block, None] * vectors[chosen[block]]
+    return blends
+
+
+def speed(side: _Side, metric: Metric, path: Path, device: torch.device, count: int, rows: int) -> race.Measures:
+    vectors, chance = _vectors(path), np.random.default_rng(0)
+    database = torch.from_numpy(_blends(vectors, rows, chance)).to(device)
+    queries = torch.from_numpy(chance.choice(vectors, _QUERIES)).to(device)
+    searches, batches = side(metric, database), queries.split(count)
+    checked = batches[0][:4].double()
+    scores = torch.cat([checked @ metric.table(block.double()).T for block in database.split(_BLOCK)], 1)
+    if metric == COSINE:
+        scores /= checked.norm(dim=1, keepdim=True)
     for search in searches:
-        torch.testing.assert_close(scores.gather(1, search(batches[0])[:4]), scores.topk(K).values, atol=1e-4, rtol=0)
+        found = scores.gather(1, search(batches[0])[:4])
+        torch.testing.assert_close(found, scores.topk(K).values, atol=metric.tolerance, rtol=0)
 
     def seconds(search: _Search) -> float:
         turns = itertools.cycle(batches)
@@ -92,10 +134,16 @@ def speed(side: _Side, path: Path, device: torch.device, count: int, rows: int) 
 
 
 def compare(
-    path: Path, device: torch.device, rounds: int, count: int, rows: int = ROWS, peers: Mapping[str, _Side] = {}
+    path: Path,
+    device: torch.device,
+    rounds: int,
+    count: int,
+    rows: int = ROWS,
+    peers: Mapping[str, _Side] = {},
+    metric: Metric = KL,
 ) -> dict[str, Any]:
     sides = {race.OURS: ours, **(peers or (GPU_PEERS if device.type == "cuda" else CPU_PEERS))}
-    contenders = {name: race.apart(speed, side, path, device, count, rows) for name, side in sides.items()}
+    contenders = {name: race.apart(speed, side, metric, path, device, count, rows) for name, side in sides.items()}
     topics = _vectors(path).shape[1]
     work = {"fp32 FLOP": 2 * rows * topics, f"{device.type} bytes": 4 * rows * topics // count}
     return race.race(contenders, rounds, "queries") | {"work": work, "rows": rows, "topics": topics}
