@@ -251,7 +251,7 @@ def choose_run(
 
 def _check_later_stages(recipe: recipes.Recipe, model: Path, device: str, seed: int) -> None:
     """Refuse now, and not after hours of ingest."""
-    from ttn_fast.models.backbones import find_backbone
+    from ttn_fast.models.hub import find_backbone
     from ttn_fast.utils.devices import choose_device
 
     choose_device(device)

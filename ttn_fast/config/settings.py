@@ -78,6 +78,9 @@ class FeedSettings(Settings):
 LAYERS = ("pool5", "fc6", "fc7", "prob")
 
 
+SMALLEST_SIDE, LARGEST_SIDE = 67, 1024
+
+
 class NetworkSpec(NamedTuple):
     """What a name in `model.backbone` stands for. It is only data, so that settings are checked without torch."""
 
@@ -87,6 +90,8 @@ class NetworkSpec(NamedTuple):
 
 
 def _check_caffenet(settings: "ModelSettings") -> None:
+    if settings.image_size > 256:
+        raise InputError(f"model.image_size must be at most 256 for {settings.backbone}, not {settings.image_size}.")
     if settings.crop_size % 4 != 3:
         raise InputError(
             f"model.crop_size must be 3 more than a multiple of 4 to fit conv1, such as {settings.crop_size | 3}."
@@ -123,8 +128,8 @@ class ModelSettings(Settings):
     )
     hidden: int = setting(4096, "Width of fc6 and fc7.", least=1, most=65_536)
     dropout: float = setting(0.5, "Share of fc6 and fc7 that training drops.", least=0, most=0.95)
-    image_size: int = setting(256, "Side that pictures are squashed to.", least=67, most=256)
-    crop_size: int = setting(227, "Side of the crop that the network sees.", least=67, most=256)
+    image_size: int = setting(256, "Side that pictures are squashed to.", least=SMALLEST_SIDE, most=LARGEST_SIDE)
+    crop_size: int = setting(227, "Side of the crop that the network sees.", least=SMALLEST_SIDE, most=LARGEST_SIDE)
     average_flip: bool = setting(False, "Embed the mean of a picture and its mirror image, at twice the cost.")
 
     @property

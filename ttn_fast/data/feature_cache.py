@@ -67,6 +67,7 @@ class FeatureStore:
         """Its name is a hash of all that decides its content. `corpus` is a fingerprint."""
         settings, about = self.network.settings, self.network.backbone.description
         how = [about["config"], about["mean"], about["std"], settings.image_size, settings.crop_size, str(self.dtype)]
+        how += [{key: about[key]} for key in self.network.backbone.POOLING_KEYS if about.get(key)]
         name = digest([self._weights, corpus, *how, "with checksums"])  # format 1 had none, so its rows are not used
         return FeatureFile(self.model / "features" / f"{name}.bin", about["width"])
 

@@ -11,6 +11,7 @@ import contextlib
 import inspect
 import io
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from PIL import Image, ImageCms, ImageOps
+from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
@@ -114,18 +116,25 @@ class TextTopicNet(nn.Module):
 
 
 class Backbone(nn.Module):
-    """A timm or transformers model, from `[n, 3, h, w]` RGB on a 0–255 scale to one vector an image.
+    """A timm, transformers or open_clip model, from `[n, 3, h, w]` RGB on a 0–255 scale to one vector an image.
 
+    If its description says `joint`, it is the image half of a CLIP-like model, and gives the projected embedding.
     It is always in eval mode: fine-tuning moves its weights, and leaves its batch statistics and dropout alone.
     """
+
+    POOLING_KEYS = ("joint", "attention_pooling", "extra_tokens")  # older descriptions lack them, which means off
+    model: Any
 
     def __init__(self, description: dict[str, Any], weights: Path | None = None) -> None:
         """Without `weights`, the folder that its makers published, they are left for `load_state_dict`."""
         super().__init__()
-        self.description, self._is_timm = description, description["library"] == "timm"
-        config = json.loads(json.dumps(description["config"]), object_hook=_without_code)
-        self.model = (_timm_model if self._is_timm else _transformers_model)(config, weights)
-        resizes = "interpolate_pos_encoding" in inspect.signature(self.model.forward).parameters
+        self.description, config = description, without_code(description["config"])
+        if description["library"] == "transformers":
+            self.model = transformers_model(config, weights, without=("text",) if description.get("joint") else ())
+        else:
+            self.model = (_timm_model if description["library"] == "timm" else _open_clip_model)(config, weights)
+        embed = getattr(self.model, "get_image_features", None) if description.get("joint") else None
+        resizes = "interpolate_pos_encoding" in inspect.signature(embed or self.model.forward).parameters
         self._options = {"interpolate_pos_encoding": True} if resizes else {}
         self._has_class_token = any(name.endswith(("cls_token", "class_embedding")) for name in self.state_dict())
         self.eval()
@@ -136,12 +145,16 @@ class Backbone(nn.Module):
     def forward(self, rgb: Tensor) -> Tensor:
         mean, deviation = (rgb.new_tensor(self.description[key])[:, None, None] for key in ("mean", "std"))
         x = (rgb - mean) / deviation
-        if self._is_timm:
+        if self.description["library"] != "transformers":
             return self.model(x)
-        x = self.model(pixel_values=x, return_dict=True, **self._options).last_hidden_state
-        if x.ndim == 4:
+        joint, attention_pooling, extra_tokens = (self.description.get(key, 0) for key in self.POOLING_KEYS)
+        embed = self.model.get_image_features if joint else self.model
+        output = embed(pixel_values=x, return_dict=True, **self._options)
+        if joint or attention_pooling:
+            return output.pooler_output
+        if (x := output.last_hidden_state).ndim == 4:
             return x.mean((2, 3))
-        return torch.cat([x[:, 0], x[:, 1:].mean(1)], 1) if self._has_class_token else x.mean(1)
+        return torch.cat([x[:, 0], x[:, 1 + extra_tokens :].mean(1)], 1) if self._has_class_token else x.mean(1)
 
 
 def _lrn(x: Tensor) -> Tensor:
@@ -150,42 +163,84 @@ def _lrn(x: Tensor) -> Tensor:
     return F.local_response_norm(x, 5, alpha=1e-4)
 
 
-def _without_code(config: dict[str, Any]) -> dict[str, Any]:
+def without_code(config: dict[str, Any]) -> dict[str, Any]:
     """Without the keys by which a configuration names code, kernels or other files to load."""
     named = ("auto_map", "_implementation", "quantization_config", "transformers_weights", "checkpoint_path")
-    return {key: value for key, value in config.items() if not any(name in key for name in named)}
+
+    def kept(table: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in table.items() if not any(name in key for name in named)}
+
+    return json.loads(json.dumps(config), object_hook=kept)
+
+
+def _known_to_timm(architecture: str) -> str:
+    """timm would take other names for a repository or a folder to load."""
+    import timm
+
+    if architecture not in timm.list_models():
+        raise ValueError(f"timm {timm.__version__} has no architecture {architecture}")
+    return architecture
 
 
 def _timm_model(config: dict[str, Any], weights: Path | None) -> nn.Module:
     import timm
 
-    if config["architecture"] not in timm.list_models():
-        raise ValueError(f"timm {timm.__version__} has no architecture {config['architecture']}")
     source = {"state_dict": load_file(weights / "model.safetensors")} if weights else {}
     return timm.create_model(
-        config["architecture"],
+        _known_to_timm(config["architecture"]),
         pretrained=bool(source),
         pretrained_cfg=config["pretrained_cfg"] | source,
         **config["model_args"] | {"num_classes": 0},
     )
 
 
-def _transformers_model(config: dict[str, Any], weights: Path | None) -> nn.Module:
+def _open_clip_model(config: dict[str, Any], weights: Path | None) -> nn.Module:
+    from open_clip.model import _build_vision_tower, resize_pos_embed
+
+    vision = config["vision_cfg"] | {"timm_model_pretrained": False, "output_tokens": False}
+    if vision.get("timm_model_name"):
+        vision["timm_model_name"] = _known_to_timm(vision["timm_model_name"].partition(".")[0])
+    tower = _build_vision_tower(config["embed_dim"], vision, config["quick_gelu"])
+    if weights:
+        clip = nn.ModuleDict({"visual": tower})
+        own = open_clip_weights(weights, lambda name: name.startswith("visual."))
+        resize_pos_embed(own, clip)
+        clip.load_state_dict(own)
+    return tower
+
+
+def open_clip_weights(folder: Path, is_wanted: Callable[[str], bool]) -> dict[str, Tensor]:
+    with safe_open(folder / "open_clip_model.safetensors", "pt") as file:
+        return {name: file.get_tensor(name) for name in filter(is_wanted, file.keys())}
+
+
+def transformers_config(config: dict[str, Any]) -> Any:
     import transformers
 
     if config["model_type"] not in transformers.CONFIG_MAPPING:
         raise ValueError(f"transformers has no model type {config['model_type']}, and a model's own code is never run")
+    return transformers.AutoConfig.for_model(**config)
+
+
+def transformers_model(config: dict[str, Any], weights: Path | None, without: tuple[str, ...]) -> nn.Module:
+    """The parts whose names start as in `without` are dropped: the other tower of a CLIP-like model."""
+    from transformers import AutoModel
+    from transformers.initialization import no_init_weights
+
     options = {"trust_remote_code": False, "dtype": torch.float32}
-    parsed, missing = transformers.AutoConfig.for_model(**config), []
+    parsed, missing = transformers_config(config), set()
     if weights:
-        found, report = transformers.AutoModel.from_pretrained(
+        found, report = AutoModel.from_pretrained(
             weights, config=parsed, use_safetensors=True, local_files_only=True, output_loading_info=True, **options
         )
-        missing = sorted(name for name in report["missing_keys"] if "pooler." not in name)
+        missing = {name for name in report["missing_keys"] if "pooler." not in name}
     else:
-        found = transformers.AutoModel.from_config(parsed, **options)
-    if missing:
-        raise ValueError(f"its weights lack {missing[0]}")
+        with no_init_weights():  # memory that is never written costs neither time nor space
+            found = AutoModel.from_config(parsed, **options)
+    for name in [name for name, _ in found.named_children() if name.startswith(without)]:
+        delattr(found, name)
+    if missing := missing & found.state_dict().keys():
+        raise ValueError(f"its weights lack {min(missing)}")
     if any(name.startswith("pooler.") for name in found.state_dict()):
         found.pooler = None  # unused here, and random where a classifier was saved without it
     return found

@@ -15,8 +15,8 @@ from ttn_fast.data.loaders import Loader, choose_loader
 from ttn_fast.data.sampler import Sampler, split
 from ttn_fast.errors import InputError
 from ttn_fast.kernels.tensors import describe_operators
-from ttn_fast.models.backbones import local_fingerprint
 from ttn_fast.models.factory import new_network, save_network, save_trained_on
+from ttn_fast.models.hub import local_fingerprint
 from ttn_fast.models.losses import choose_loss
 from ttn_fast.models.pretrained import PretrainedNet
 from ttn_fast.storage.output import Output, Plan, open_output
