@@ -29,7 +29,7 @@ def published_backbone(settings: ModelSettings, *, called: str = "model.backbone
     folder = hub.find_backbone(name, called=called)
     with refusing(f"{called} {name} cannot be used", "Give a timm, transformers or open_clip image model"):
         description: dict[str, Any] = _describe(folder, size) | {"name": name, "joint": hub.has_text_tower(folder)}
-        with building(description):
+        with building(name, description["library"]):
             backbone = Backbone(description, folder)
     if description["library"] == "transformers" and not description["joint"]:
         backbone.description |= _own_pooling(backbone.model)
@@ -41,7 +41,7 @@ def published_backbone(settings: ModelSettings, *, called: str = "model.backbone
 
 
 def stored_backbone(settings: ModelSettings, description: dict[str, Any], weights: dict[str, Tensor]) -> Backbone:
-    with rebuilding("The backbone", description), building(description):
+    with rebuilding("The backbone", description), building(description["name"], description["library"]):
         backbone = Backbone(description)
         backbone.load_state_dict(weights)
     return _frozen_or_not(backbone, settings)
@@ -58,10 +58,10 @@ def rebuilding(what: str, description: dict[str, Any]) -> AbstractContextManager
 
 
 @contextmanager
-def building(description: dict[str, Any]) -> Iterator[None]:
-    """Checks that the description's library is installed, and keeps it quiet."""
-    require("pretrained", f"The model {description['name']}", description["library"])
-    if description["library"] != "transformers":
+def building(name: str, library: str) -> Iterator[None]:
+    """Checks that a model's library is installed, and keeps it quiet."""
+    require("pretrained", f"The model {name}", library)
+    if library != "transformers":
         yield
         return
     from transformers.utils import logging

@@ -4,8 +4,9 @@ Only JSON, safetensors and vocabularies are fetched: never pickled weights, nor 
 """
 
 import json
+import re
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -41,15 +42,15 @@ def find_backbone(name: str, *, called: str = "model.backbone") -> Path:
         way_out = "Check the name and the connection, or give a folder that holds the model"
         with refusing(f"{what} is no folder, and cannot be downloaded from Hugging Face", way_out):
             folder = _download(name.removeprefix("hf-hub:") if "/" in name else _hub_name(name))
-    if is_open_clip(folder):
-        require("pretrained", what, "open_clip")
-    elif not any((folder / file).is_file() for file in (CONFIG, OPEN_CLIP_CONFIG)):
+    if not any((folder / file).is_file() for file in (CONFIG, OPEN_CLIP_CONFIG)):
         raise InputError(f"{what} has no {CONFIG}. Give a model as timm, transformers or open_clip saves it.")
-    elif not (folder / CONFIG).is_file() or not any((folder / file).is_file() for file in (_WEIGHTS, _SHARDS)):
+    if not _has_weights(folder):
         raise InputError(
             f"{what} has no {_WEIGHTS if (folder / CONFIG).is_file() else _OPEN_CLIP_WEIGHTS}. Pickled weights "
             "(.bin, .pth) can run code, so they are never read. Convert them to safetensors, or choose another model."
         )
+    if is_open_clip(folder):
+        require("pretrained", what, "open_clip")
     return folder
 
 
@@ -156,17 +157,32 @@ def _hub_name(timm_name: str) -> str:
     return name
 
 
+def _has_weights(folder: Path) -> bool:
+    has_own = (folder / CONFIG).is_file() and any((folder / file).is_file() for file in (_WEIGHTS, _SHARDS))
+    return has_own or is_open_clip(folder)
+
+
 def _download(name: str) -> Path:
+    repository, _, revision = name.partition("@")
+    if re.fullmatch("[0-9a-f]{40}", revision):  # a commit never changes, so the hub need not be asked again
+        with suppress(OSError):
+            if _has_weights(folder := _snapshot(repository, revision, cached_only=True)):
+                return folder
+    return _snapshot(repository, revision, cached_only=False)
+
+
+def _snapshot(repository: str, revision: str, cached_only: bool) -> Path:
     """A repository may hold the same weights for two libraries, so the small files come first and say which to get."""
     from huggingface_hub import snapshot_download
 
-    repository, _, revision = name.partition("@")
-
     def fetch(revision: str | None, *weights: str) -> Path:
-        return Path(snapshot_download(repository, revision=revision, allow_patterns=[*_SMALL_FILES, *weights]))
+        files = [*_SMALL_FILES, *weights]
+        return Path(
+            snapshot_download(repository, revision=revision, allow_patterns=files, local_files_only=cached_only)
+        )
 
     folder = fetch(revision or None)
-    commit = folder.name  # with a commit, the client answers from its cache without asking the hub
+    commit = folder.name  # a branch could move between two calls
     if (folder / OPEN_CLIP_CONFIG).is_file() and is_open_clip(fetch(commit, _OPEN_CLIP_WEIGHTS)):
         return folder
     return fetch(commit, _WEIGHTS, _SHARDS, "model-*.safetensors")

@@ -45,7 +45,7 @@ class TextTower:
     def __init__(self, description: dict[str, Any], tokenizer: str, weights: Path | None = None) -> None:
         """`tokenizer` is a tokenizer.json's text, or empty for open_clip's own. `weights` is the published folder."""
         self.description, self._tokenizer, self._device = description, tokenizer, torch.device("cpu")
-        with building(description), torch.random.fork_rng(devices=[]):
+        with building(description["name"], description["library"]), torch.random.fork_rng(devices=[]):
             config = without_code(description["config"])
             if description["library"] == "open_clip":
                 self._model = _open_clip_model(config, weights)
@@ -209,7 +209,8 @@ def _pooling(config: dict[str, Any]) -> str:
 
 
 def _max_length(folder: Path, config: dict[str, Any]) -> int:
-    positions = transformers_config(without_code(config)).get_text_config().max_position_embeddings
+    with building(str(folder), "transformers"):
+        positions = transformers_config(without_code(config)).get_text_config().max_position_embeddings
     return int(min(positions, read_config(folder / hub.TOKENIZER_CONFIG).get("model_max_length", positions)))
 
 
