@@ -176,8 +176,8 @@ def test_a_new_default_is_not_taken_for_what_an_old_model_had(root, add_setting,
     add_setting(ModelSettings, setting(1, "A new one, which changes what the default does.", before=0))
     assert ttn_fast.load(root / "lda/model", device="cpu").network.settings.added == 0
     with pytest.raises(InputError, match=r"model\.added was 0 and is now 1"):
-        train_on(root, "lda/model")
-    train_on(root, "lda/model", {"model.added": 0})
+        train_on(root, "lda/model", {"model.added": 1})
+    train_on(root, "lda/model")
     assert "is up to date" in capsys.readouterr().err
 
 

@@ -8,9 +8,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ttn_fast.config import checked_seed, recipes
+from ttn_fast.config.settings import TopicSettings
 from ttn_fast.corpus import ingest as ingesting
 from ttn_fast.errors import InputError
 from ttn_fast.index.build import Options, is_plain_index_of, update_index
+from ttn_fast.models import hub
+from ttn_fast.models.published import default_layers
 from ttn_fast.sources.base import ReadOptions
 from ttn_fast.storage.artefact import MANIFEST, Artefact
 from ttn_fast.storage.job import UNSHARDED, Shard
@@ -74,7 +77,9 @@ def run(
     logger.info(f"{len(results['topics']['topics'])} topics over {results['topics']['vocabulary']:,} words.")
     results["train"] = train_model(targets, model, device=device, **shared)
     trained, may_replace = Artefact.open(model, "model"), overwrite or _is_outdated(index)
-    results["embed"] = update_index(trained, [corpus], index, Options(device=device), may_replace)
+    results["embed"] = update_index(
+        trained, [corpus], index, Options(default_layers(trained), device=device), may_replace
+    )
     return results | trained.provenance
 
 
@@ -139,6 +144,14 @@ def fit_topics(
     from ttn_fast.text import fit
 
     chosen = recipes.resolve(recipe, settings)
+    with suppress(InputError, OSError):  # new defaults alone never replace topics, which a model may depend on
+        stored = Artefact.read_manifest(Path(out))
+        begun = recipes.as_begun(chosen, stored.settings, recipes.asked(recipe, settings))
+        is_same = (
+            stored.kind == "targets"
+            and stored.inputs["corpus"]["fingerprint"] == Artefact.open(corpus, "corpus").fingerprint
+        )
+        chosen = begun if is_same and begun.topics == TopicSettings.stored(stored.settings) else chosen
     return fit.fit_topics(corpus, out, chosen.topics, checked_seed(seed), overwrite).summary
 
 
@@ -233,17 +246,23 @@ def choose_run(
     """The run to train, and the reason for its recipe. A run in the folder `resumed` keeps its own."""
     opened = Targets(targets)  # before torch, which takes seconds to import
 
-    from ttn_fast.train.resume import started_recipe
+    from ttn_fast.train.resume import FREE_TO_CHANGE, started
     from ttn_fast.train.run import RunConfig
     from ttn_fast.utils.devices import choose_device
 
-    on, started = choose_device(device), resumed and started_recipe(resumed)
+    on, (begun_as, stored) = choose_device(device), started(resumed) if resumed else (None, {})
     default, why = recipes.suited_to(len(opened.corpus), has_gpu=on.type == "cuda")
-    if started in recipes.RECIPES and started != default:
-        default, why = str(started), "this run was started with it"
+    if begun_as in recipes.RECIPES and begun_as != default:
+        default, why = str(begun_as), "this run was started with it"
     if default == recipes.PAPER.name and not recipes.are_the_papers(opened.artefact.settings):
         default, why = recipes.PAPER_NETWORK.name, f"{why}; the topics are not the paper's"
     chosen = recipes.resolve(recipe, settings, default)
+    given = recipes.asked(recipe, settings)
+    if stored:
+        chosen = recipes.as_begun(chosen, stored, given | FREE_TO_CHANGE)
+    elif chosen.model.is_pretrained and given.isdisjoint(recipes.SIZES):
+        own_size = hub.own_size(hub.find_backbone(chosen.model.backbone))
+        chosen = chosen.changed(dict(zip(recipes.SIZES, own_size, strict=True)))
     why = why if chosen.name == default else "model.backbone names a pretrained model"
     config = RunConfig(opened, chosen.name, chosen.model, chosen.feed, chosen.train, on, checked_seed(seed))
     return config, "as asked" if recipes.names_one(recipe) else why
@@ -251,15 +270,17 @@ def choose_run(
 
 def _check_later_stages(recipe: recipes.Recipe, model: Path, device: str, seed: int) -> None:
     """Refuse now, and not after hours of ingest."""
-    from ttn_fast.models.hub import find_backbone
     from ttn_fast.utils.devices import choose_device
 
     choose_device(device)
     checked_seed(seed)
     text_encoder(recipe.topics.method)
     stop_words(recipe.topics.language)
-    if recipe.model.is_pretrained and not (model / MANIFEST).exists():
-        find_backbone(recipe.model.backbone)
+    if (model / MANIFEST).exists():
+        return
+    is_clip_like = recipe.model.is_pretrained and hub.has_text_tower(hub.find_backbone(recipe.model.backbone))
+    if recipe.model.joint and not is_clip_like and (name := hub.sentence_encoder(recipe.model, recipe.topics.language)):
+        hub.find_backbone(name, called="model.text_encoder")
 
 
 def _is_outdated(index: Path) -> bool:

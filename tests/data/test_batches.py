@@ -15,7 +15,7 @@ from ttn_fast.text.targets import Targets
 def test_a_batch_is_the_papers_preprocessing_of_its_ids(work):
     batch = next(ttn_fast.batches(work / "targets", recipe="paper", device="cpu", seed=3, start=2))
     targets = Targets(work / "targets")
-    ids, crops, _ = Sampler(split(targets, 0.02, 3)[0], 128, ModelSettings(), 3).at(2)
+    ids, crops, *_ = Sampler(split(targets, 0.02, 3)[0], 128, ModelSettings(), 3).at(2)
     assert batch.ids.tolist() == ids.tolist()
     np.testing.assert_array_equal(batch.targets, np.load(work / "targets/targets.npy")[ids])
     for image, row, (top, left, flipped) in zip(batch.images, ids, crops, strict=True):

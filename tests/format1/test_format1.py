@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from format1.make import TINY
 from format1.readings import EXPECTED, METHODS, READINGS, model, unpacked
 
 import ttn_fast
@@ -52,3 +53,22 @@ def test_an_index_is_updated_without_embedding_its_rows_again(tmp_path, capsys):
     inputs = [root / "corpus", root / "query.png"]
     assert ttn_fast.build_index(root / "lda/model", inputs, root / "lda/index", **options)["rows"] == 13
     assert "Embedding 1 picture " in capsys.readouterr().err
+
+
+def test_new_defaults_leave_a_stored_run_up_to_date(tmp_path):
+    root = unpacked(tmp_path)
+    before = [(root / "fasttext" / stage / "manifest.json").read_bytes() for stage in ("targets", "model")]
+    topics = {"topics.method": "fasttext", "topics.count": 4}
+    ttn_fast.fit_topics(root / "corpus", root / "fasttext/targets", settings=topics)
+    ttn_fast.train_model(root / "fasttext/targets", root / "fasttext/model", settings=TINY)
+    assert before == [(root / "fasttext" / stage / "manifest.json").read_bytes() for stage in ("targets", "model")]
+    with pytest.raises(ttn_fast.InputError, match=r"model\.joint was 0 and is now 8"):
+        ttn_fast.train_model(root / "fasttext/targets", root / "fasttext/model", settings=TINY | {"model.joint": 8})
+
+    ttn_fast.train_model(root / "fasttext/targets", root / "fasttext/model", settings=TINY, overwrite=True)
+    assert ttn_fast.load(root / "fasttext/model").embed_texts("boat", "joint").shape == (1, 128)
+
+
+def test_an_index_is_searched_by_its_topics(tmp_path):
+    index = unpacked(tmp_path) / "lda/index"
+    assert ttn_fast.search(index, text="boat") == ttn_fast.search(index, text="boat", by="topics")

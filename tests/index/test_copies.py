@@ -35,15 +35,19 @@ def names(answer):
 
 def test_one_picture_in_many_articles(work, own, tmp_path):
     rows, usual = read_jsonl(own), ttn_fast.Searcher(work / "index")
-    best = usual.by_text("boat")["results"][0]
+    best = usual.by_text("boat", by="topics")["results"][0]
     copies = [shutil.copy(best["path"], own.with_name(f"{number}.jpg")).name for number in range(50)]
     write_jsonl(own, rows + [{"id": name, "text": "boat", "image": name} for name in copies])
     index = embedded(work, tmp_path, ingested(own, "corpus"))
     shutil.rmtree(own.parent)
-    assert names(ttn_fast.search(index, text="boat", k=5)) == names(usual.by_text("boat", k=5))
+    assert names(ttn_fast.search(index, text="boat", k=5, by="topics")) == names(
+        usual.by_text("boat", k=5, by="topics")
+    )
     assert len(ttn_fast.search(index, text="boat", k=1000)["results"]) == 60
     with serving(index) as client:
-        assert names(client.get("/api/search?text=boat&k=5").json()) == names(usual.by_text("boat", k=5))
+        assert names(client.get("/api/search?text=boat&k=5&by=topics").json()) == names(
+            usual.by_text("boat", k=5, by="topics")
+        )
         assert names(client.get("/api/search?row=100&k=5").json()) == names(usual.by_row(best["row"], k=5))
 
 
@@ -75,7 +79,7 @@ def test_equal_vectors_are_not_one_picture(is_gone, work, own, tmp_path, monkeyp
     with tarfile.open(tmp_path / "some.tar", "w") as tar:
         for file in sorted(own.parent.glob("images/*"))[:30]:
             tar.add(file, file.name)
-    index = embedded(work, tmp_path, corpus, own.with_name("images"), tmp_path / "some.tar", float16=True)
+    index = embedded(work, tmp_path, corpus, own.with_name("images"), tmp_path / "some.tar", float16=True, layer="prob")
     if is_gone:
         shutil.rmtree(corpus), shutil.rmtree(own.parent), (tmp_path / "some.tar").unlink()
     found = names(ttn_fast.search(index, text="boat", k=1000))
@@ -90,7 +94,9 @@ def test_copies_whose_vectors_were_rounded_differently(work, own, tmp_path, monk
 
     random = np.random.default_rng(0)
     monkeypatch.setattr(Encoder, "_features", rounded)
-    index = embedded(work, tmp_path, own.with_name("images"), shutil.copytree(own.with_name("images"), tmp_path / "b"))
+    index = embedded(
+        work, tmp_path, own.with_name("images"), shutil.copytree(own.with_name("images"), tmp_path / "b"), layer="prob"
+    )
     assert len(ttn_fast.search(index, text="boat", k=1000)["results"]) == 60
 
 

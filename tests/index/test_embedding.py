@@ -8,8 +8,8 @@ import ttn_fast
 from ttn_fast.index import format
 
 
-def stored(folder):
-    vectors = np.concatenate([np.load(shard) for shard in sorted(folder.glob("images-*-*.npy"))])
+def stored(folder, layer):
+    vectors = np.concatenate([np.load(shard) for shard in sorted(folder.glob(f"images-{layer}-*.npy"))])
     return pq.read_table(folder / "images.parquet")["name"].to_pylist(), vectors
 
 
@@ -27,14 +27,14 @@ def test_42_images_at_batch_16_keep_their_names_past_unreadable_ones(work, model
         work / "model", tmp_path / "photos", tmp_path / "index", layer="fc7", batch_size=16, precision="fp32"
     )
     assert [summary[key] for key in ("rows", "dimensions", "skipped", "other_files")] == [42, 32, 2, 1]
-    names, vectors = stored(tmp_path / "index")
+    names, vectors = stored(tmp_path / "index", "fc7")
     assert names == list(map(str, paths))
     np.testing.assert_allclose(vectors, np.concatenate([model.embed_images(path, "fc7") for path in paths]), atol=1e-4)
     assert [line["name"][-6:] for line in read_jsonl(tmp_path / "index/skipped.jsonl")] == ["ty.jpg", "t.jpeg"]
 
 
 def test_a_file_embeds_as_its_ingested_copy(work, source):
-    names, vectors = stored(work / "index")
+    names, vectors = stored(work / "index", "prob")
     np.testing.assert_array_equal(
         ttn_fast.load(work / "model").embed_images([source.parent / name for name in names]), vectors
     )

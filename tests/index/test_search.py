@@ -35,7 +35,7 @@ def test_words_find_their_pictures(work, query, subject):
 
 def test_a_result_leaves_out_the_indexs_bookkeeping(work):
     (hit,) = ttn_fast.search(work / "index", text="boat", k=1)["results"]
-    assert set(hit) == {"name", "distance", "row", "path", "title"}
+    assert set(hit) == {"name", "distance", "row", "path", "title", "source", "excerpt"}
 
 
 def test_each_direction_ranks_by_its_own_kl(work, source):
@@ -47,18 +47,20 @@ def test_each_direction_ranks_by_its_own_kl(work, source):
     )
     photo = source.parent / names[7]
     text, image = model.embed_texts("snow and pines").astype(float), model.embed_images(photo).astype(float)
-    assert_ranked(found(work / "index", text="snow and pines"), names, rel_entr(text, images).sum(1))
+    assert_ranked(found(work / "index", text="snow and pines", by="topics"), names, rel_entr(text, images).sum(1))
     assert_ranked(found(work / "index", image=photo), names, rel_entr(image, images).sum(1))
     assert_ranked(found(work / "index", image=photo, find="articles"), titles, rel_entr(articles, image).sum(1))
     assert_ranked(
-        found(work / "index", text="snow and pines", find="articles"), titles, rel_entr(text, articles).sum(1)
+        found(work / "index", text="snow and pines", by="topics", find="articles"),
+        titles,
+        rel_entr(text, articles).sum(1),
     )
 
 
 def test_a_named_gpu_searches_by_the_cuda_kernel(work, host_gpu, monkeypatch):
     def answers(device):
         opened = ttn_fast.Searcher(work / "index", device=device)
-        return opened.by_text("snow and pines")["results"] + opened.by_row(7, find="articles")["results"]
+        return opened.by_text("snow and pines", by="topics")["results"] + opened.by_row(7, find="articles")["results"]
 
     expected, launches = answers("cpu"), host_gpu.launches
     stand_in, upload = Mock(type="cuda"), Mock(side_effect=lambda values, device: torch.from_numpy(values.copy()))
@@ -92,9 +94,10 @@ def test_other_layers_rank_by_cosine_across_shards(work, source, tmp_path, monke
     ("query", "cause"),
     [("the Quokka xylophones", "does not know quokka, xylophones"), ("of the 12", "stop words"), ("", "stop words")],
 )
-def test_a_query_with_no_known_word(work, query, cause):
+@pytest.mark.parametrize("by", ["topics", "joint"])
+def test_a_query_with_no_word_that_the_model_knows(work, query, cause, by):
     with pytest.raises(ttn_fast.InputError, match=cause):
-        found(work / "index", text=query)
+        found(work / "index", text=query, by=by)
 
 
 def test_a_work_folder_can_move_but_a_retrained_model_is_refused(work, tmp_path):

@@ -56,8 +56,9 @@ def test_it_searches_by_image_and_refuses_texts(ttn, tmp_path, file, work, sourc
     assert ttn("embed", model, work / "corpus", "--out", index, "--precision=fp32", "--json").json["rows"] == 60
     query = sorted(source.parent.rglob("*.jpg"))[7]
     assert ttn("search", index, "--image", query, "--json").json["results"][0]["name"].endswith(query.name)
+    assert ttn("search", index, "--text", "boat", "--json").json["measure"] == "bm25"
     for command in [
-        ("search", index, "--text", "ocean"),
+        ("search", index, "--text", "ocean", "--by", "topics"),
         ("search", index, "--image", query, "--find", "articles"),
         ("annotate", model, query),
         ("eval", "pairs", model, work / "corpus"),

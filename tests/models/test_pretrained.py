@@ -170,7 +170,8 @@ def test_other_weights_in_the_same_folder_get_features_of_their_own(work, tmp_pa
 def test_fine_tuning_moves_the_backbone_gently(work, tmp_path, kind, optimizer):
     saved(kind, tmp_path / kind)
     train(work, tmp_path / "frozen", tmp_path / kind)
-    train(work, tmp_path / "tuned", tmp_path / kind, model__finetune=True, train__optimizer=optimizer)
+    heads = {"model__joint": 0} if optimizer == "sgd" else {}  # SGD's step grows with the loss
+    train(work, tmp_path / "tuned", tmp_path / kind, model__finetune=True, train__optimizer=optimizer, **heads)
     frozen, tuned = (load_file(tmp_path / name / "model.safetensors") for name in ("frozen", "tuned"))
     moved = {name: (tuned[name] - frozen[name]).abs().max() for name in tuned if name.startswith("backbone.")}
     assert 0 < max(moved.values()) < 2e-4

@@ -60,7 +60,7 @@ def test_neighbours_are_those_that_a_search_finds(run, sample, work, tmp_path, l
 
 
 def test_a_text_s_pictures_are_those_that_a_search_finds(run, sample, work):
-    expected = ttn_fast.search(work / "index", text="boat", k=12)
+    expected = ttn_fast.search(work / "index", text="boat", k=12, by="topics")
     assert names(figures.by_text(run, sample, ["boat"])["boat"]) == names(expected)
 
 

@@ -32,7 +32,7 @@ def test_a_toy_back_end_decides_searches_and_evaluations(ttn, source, tmp_path, 
     monkeypatch.setattr(WordVectorEncoder, "metric", "manhattan")
     assert ttn("run", source, "--out", tmp_path, *TINY_FLAGS, "--set=topics.method=word2vec").status == 0
 
-    found = ttn("search", tmp_path / "index", "--text=boat", "-k5", "--json").json
+    found = ttn("search", tmp_path / "index", "--text=boat", "-k5", "--by=topics", "--json").json
     distances = np.abs(np.load(tmp_path / "index/images-prob-00000.npy") - found["topics"]).sum(axis=1)
     assert found["measure"] == "manhattan"
     assert [hit["row"] for hit in found["results"]] == np.argsort(distances)[:5].tolist()
@@ -40,9 +40,9 @@ def test_a_toy_back_end_decides_searches_and_evaluations(ttn, source, tmp_path, 
 
     # If every distance ties, every pair ranks last.
     monkeypatch.setattr(ManhattanBackend, "distances", lambda self, queries: np.zeros((len(queries), len(self.rows))))
-    scores = ttn_fast.evaluate_pairs(tmp_path / "model", draw_corpus(tmp_path / "unseen", 12, seed=1))
+    scores = ttn_fast.evaluate_pairs(tmp_path / "model", draw_corpus(tmp_path / "unseen", 12, seed=1), layer="prob")
     assert scores["text_to_image"]["median_rank"] == 12
 
     monkeypatch.delitem(BACKENDS, "manhattan")
-    refused = ttn("search", tmp_path / "index", "--text=boat")
+    refused = ttn("search", tmp_path / "index", "--text=boat", "--by=topics")
     assert (refused.status, "'manhattan'. There are kl, cosine." in refused.err) == (2, True)

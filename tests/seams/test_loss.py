@@ -21,5 +21,5 @@ def test_a_toy_loss_brings_its_activation_and_its_metric(ttn, source, tmp_path, 
     assert read_jsonl(tmp_path / "model/metrics.jsonl")[0]["loss"] < 1  # sigmoid cross-entropy starts at 2.7
     assert np.load(tmp_path / "index/images-prob-00000.npy").min() < 0
 
-    answer = ttn("search", tmp_path / "index", "--text=boat", "-k5", "--json").json
+    answer = ttn("search", tmp_path / "index", "--text=boat", "-k5", "--by=topics", "--json").json
     assert (answer["measure"], ["sea-" in each["name"] for each in answer["results"]]) == ("cosine", [True] * 5)

@@ -13,7 +13,7 @@ def index(work, tmp_path_factory):
         {"title": MARKUP, "url": "javascript:document.title='ran'", "image_url": "data:text/html,x"},
         {"title": "Harbour", "url": "https://example.org/Harbour", "image_url": "https://example.org/File:Harbour"},
     ]
-    rows[0] |= {"artist": MARKUP, "license": MARKUP + "x" * 300}
+    rows[0] |= {"caption": "<numbat> & co", "artist": MARKUP, "license": MARKUP + "x" * 300}
     rows[1] |= {"artist": "A. Painter", "license": "CC0"}
     for number, row in enumerate(rows):
         row |= {"text": "boat " * (number + 1), "image": str(picture(folder / f"{number}.jpg", number, (900, 600)))}

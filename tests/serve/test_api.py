@@ -66,7 +66,7 @@ def test_a_thumbnail_is_its_row_s_picture_in_its_own_shape(client, index):
     [
         ("api/search", 400, "exactly one of text and row"),
         ("api/search?text=boat&row=1", 400, "exactly one of text and row"),
-        ("api/search?text=quokka", 400, "does not know quokka"),
+        ("api/search?text=quokka", 400, "no caption or article has quokka"),
         ("api/search?text=", 400, "No known word"),
         ("api/search?text=%ff%00%ed%a0%80", 400, "No known word"),
         pytest.param("api/search?text=" + "語" * 2001, 400, "over 2,000 characters", id="long text"),
@@ -144,18 +144,18 @@ def test_queries_at_once_get_their_own_answers(client, index):
 def test_word_vectors_give_nearest_words_and_no_topics(vector_work):
     with serving(vector_work / "index") as client:
         answer = client.get("api/search?text=boat").json()
-    assert (answer["measure"], answer["query"]["topics"], answer["query"]["words"][0]) == ("cosine", [], "boat")
+    assert (answer["measure"], answer["query"]["topics"], answer["query"]["words"][0]) == ("fused", [], "boat")
 
 
 def test_an_imported_model_answers_pictures_and_refuses_words(index, tmp_path):
     (tmp_path / "net.caffemodel").write_bytes(caffemodel(caffenet()))
     ttn_fast.import_model(tmp_path / "net.caffemodel", tmp_path / "model")
-    ttn_fast.build_index(tmp_path / "model", index.with_name("credited"), tmp_path / "index")
+    ttn_fast.build_index(tmp_path / "model", index.with_name("1.jpg"), tmp_path / "index")
     with serving(tmp_path / "index") as client:
         assert "no text side" in client.get("api/index").json()["why_no_text"]
         assert "no text side" in client.get("api/search?text=boat").json()["error"]
         answer = client.post("api/search", content=index.with_name("1.jpg").read_bytes()).json()
-    assert (answer["results"][0]["title"], answer["query"]["topics"]) == ("Harbour", [])
+    assert (answer["results"][0]["name"][-5:], answer["query"]["topics"]) == ("1.jpg", [])
 
 
 def test_the_command_listens_on_loopback_and_stops_cleanly(index):

@@ -92,7 +92,10 @@ def test_markup_in_a_title_or_a_query_stays_text_and_fits_a_phone(browser, clien
         expect(first.locator(".caption [href], script, [onerror]")).to_have_count(0)
         assert not overflows(page)
         type_words(page, MARKUP)
-        expect(page.get_by_role("alert")).to_contain_text("<script>")
+        expect(page.locator("#query h3")).to_have_text(f"“{MARKUP}”")
+        expect(first.locator(".text")).to_have_text("<numbat> & co")
+        type_words(page, "<wombat>")
+        expect(page.get_by_role("alert")).to_contain_text("<wombat>")
         assert page.title().endswith("ttn-fast")
 
 
@@ -106,10 +109,17 @@ def test_a_file_that_is_gone_leaves_a_note(page, client):
     expect(page.locator(".gone")).to_have_attribute("href", "?row=62")
 
 
-def test_an_index_that_words_cannot_search_says_so(browser, work, tmp_path):
-    ttn_fast.build_index(work / "model", work / "corpus", tmp_path, layer="fc7", device="cpu")
+def test_a_suggestion_is_a_link(page, client):
+    page.goto(f"{client.base_url}?text=boat+harbuor")
+    page.locator("#suggestion").get_by_text("boat harbour").click()
+    expect(page.get_by_role("searchbox")).to_have_value("boat harbour")
+    expect(page.locator("#suggestion")).to_be_hidden()
+
+
+def test_an_index_that_words_cannot_search_says_so(browser, work, source, tmp_path):
+    ttn_fast.build_index(work / "model", source.parent / "images", tmp_path, layer="fc7", device="cpu")
     with serving(tmp_path) as client, tab(browser, str(client.base_url)) as page:
-        expect(page.locator("#no-text")).to_contain_text("--layer prob")
+        expect(page.locator("#no-text")).to_contain_text("--layer joint")
         expect(page.get_by_role("searchbox")).to_be_disabled()
         page.locator(".picture").first.click()
         expect(page.get_by_role("status")).to_have_text("The nearest 24 pictures")

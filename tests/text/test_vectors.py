@@ -42,7 +42,7 @@ def runs(source, tmp_path_factory):
 def test_words_find_their_pictures_by_cosine(runs, source, method):
     model, pictures = ttn_fast.load(runs / method / "model"), np.load(runs / method / "index/images-prob-00000.npy")
     for subject, query in SUBJECTS.items():
-        found = ttn_fast.search(runs / method / "index", text=query, k=3)
+        found = ttn_fast.search(runs / method / "index", text=query, k=3, by="topics")
         assert found["measure"] == "cosine"
         assert all(f"images/{subject}" in hit["name"] for hit in found["results"])
         nearest = np.sort(cdist(model.embed_texts(query), pictures, "cosine")[0])[:3]
@@ -110,7 +110,7 @@ def test_only_fasttext_guesses_at_a_misspelt_word(runs):
     assert "images/space" in ttn_fast.search(runs / "fasttext/index", text="telescoppe")["results"][0]["name"]
     for method, text in [("fasttext", "qqqxz"), ("word2vec", "telescoppe")]:
         with pytest.raises(ttn_fast.InputError, match=f"does not know {text}"):
-            ttn_fast.search(runs / method / "index", text=text)
+            ttn_fast.search(runs / method / "index", text=text, by="topics")
 
 
 def test_a_guess_is_gensims_vector():

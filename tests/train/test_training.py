@@ -25,7 +25,7 @@ def interrupt(_trainer):
 
 def test_it_learns_and_logs(work):
     lines = read_jsonl(work / "model/metrics.jsonl")
-    assert set(lines[-1]) == {"step", "loss", "held_out_loss", "learning_rate", *SPEED}
+    assert set(lines[-1]) == {"step", "loss", "held_out_loss", "held_out_joint_loss", "learning_rate", *SPEED}
     prior_loss = -6 * (math.log(1 / 6) / 6 + math.log(5 / 6) * 5 / 6)
     assert lines[-1]["held_out_loss"] < 0.6 * prior_loss
     events = EventAccumulator(str(work / "model/tensorboard")).Reload().Scalars("loss")

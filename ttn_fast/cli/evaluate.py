@@ -39,9 +39,7 @@ def _add_task(name: str, help: str, *options: shared.Decorator) -> None:
 @command.command()
 @click.argument("model")
 @click.argument("data", nargs=-1, required=True)
-@click.option(
-    "--layer", type=click.Choice(["prob"]), multiple=True, expose_value=False, help="Texts meet images only in prob."
-)
+@click.option("--layer", type=click.Choice(["prob", "joint"]), help="By default joint, if the model has it.")
 @shared.source
 @shared.device
 @shared.usual

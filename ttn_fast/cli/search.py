@@ -8,6 +8,8 @@ import click
 import ttn_fast
 from ttn_fast.cli import shared
 
+_CAPTION = 100  # characters
+
 
 @click.command("search")
 @click.argument("index")
@@ -18,12 +20,18 @@ from ttn_fast.cli import shared
 @click.option(
     "--layer", metavar="NAME", help="Which of the index's layers a picture is compared in. By default, its first."
 )
+@click.option(
+    "--by",
+    type=click.Choice(["auto", "words", "joint", "topics"]),
+    default="auto",
+    help="What a text is matched by: keywords, the model's joint layer, or its topics. auto fuses words and model.",
+)
 @shared.device
 @shared.usual
 def search(as_json: bool, **arguments: Any) -> None:
     """Find images or articles by a text or by an image.
 
-    Each line has a distance and a name, the nearest first.
+    Each line has a distance, a name and a caption or title, the nearest first.
     """
     result = ttn_fast.search(**arguments)
     shared.show(result, as_json, search_lines(result["results"]))
@@ -31,7 +39,9 @@ def search(as_json: bool, **arguments: Any) -> None:
 
 def search_lines(results: list[dict[str, Any]]) -> Iterator[str]:
     for hit in results:
-        about = f"at {_clock(hit['time'])}" if "time" in hit else hit.get("title", hit.get("url", ""))
+        caption = hit.get("caption", "").partition("\n")[0]
+        caption = caption if len(caption) <= _CAPTION else f"{caption[: _CAPTION - 1]}…"
+        about = f"at {_clock(hit['time'])}" if "time" in hit else caption or hit.get("title", hit.get("url", ""))
         yield f"{hit['distance']:7.4f}  {hit['name']}  {about if about != hit['name'] else ''}".rstrip()
 
 

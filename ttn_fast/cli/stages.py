@@ -85,9 +85,8 @@ def train_lines(result: dict[str, Any]) -> Iterator[str]:
 @click.option(
     "--layer",
     metavar="NAME",
-    default=["prob"],
     multiple=True,
-    help="pool5, fc6, fc7 or prob. A text can search only prob. Repeatable.",
+    help="pool5, fc6, fc7, prob or joint. By default those that a text can search: prob and joint. Repeatable.",
 )
 @click.option("--float16", is_flag=True, help="Store vectors at half the size.")
 @click.option("--fps", default=1.0, help="Frames to take from each second of video. 0 passes over videos.")
@@ -96,13 +95,14 @@ def train_lines(result: dict[str, Any]) -> Iterator[str]:
 @click.option("--loader", metavar="NAME", default="auto", help="What decodes the pictures: auto, dali, nvjpeg or cpu.")
 @shared.device
 @shared.usual
-def embed(as_json: bool, **arguments: Any) -> None:
+def embed(as_json: bool, layer: tuple[str, ...], **arguments: Any) -> None:
     """Embed pictures and videos into an INDEX.
 
+    MODEL may be a published one, such as google/siglip-base-patch16-224, which needs no training.
     An INPUT is a picture, a video, a tar, a folder of these, a .txt list of them, or a CORPUS.
     The same command resumes, and later embeds only what is new or changed.
     """
-    result = ttn_fast.build_index(**arguments)
+    result = ttn_fast.build_index(layer=layer or None, **arguments)
     shared.show(result, as_json, embed_lines(result, Path(arguments["out"])))
 
 

@@ -1,12 +1,13 @@
 """A recipe is a named set of every component's settings."""
 
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from ttn_fast.config import Settings, suggestion
+from ttn_fast.config import Settings, completed, suggestion
 from ttn_fast.config.settings import (
     NETWORKS,
     DownloadSettings,
@@ -20,6 +21,7 @@ from ttn_fast.errors import InputError
 from ttn_fast.utils.files import PathLike
 
 IMAGES_FOR_PAPER = 50_000
+SIZES = ("model.image_size", "model.crop_size")
 MAX_BYTES = 2**16  # of a recipe file
 
 
@@ -71,6 +73,7 @@ SMALL = Recipe(
         image_size=128,
         crop_size=115,
         average_flip=True,
+        joint=128,
     ),
     train=TrainSettings(
         steps="auto",
@@ -89,7 +92,9 @@ PAPER_NETWORK = replace(SMALL, name="paper-network", model=PAPER.model, train=PA
 
 PRETRAINED = Recipe(
     "pretrained",
-    model=ModelSettings(backbone="facebook/dinov2-small", hidden=512, dropout=0.3, image_size=168, crop_size=168),
+    model=ModelSettings(  # its sizes give way to those of another backbone
+        backbone="facebook/dinov2-small", hidden=512, dropout=0.3, crop_size=224, joint=128, text_encoder="auto"
+    ),
     train=replace(SMALL.train, batch_size=256, learning_rate=0.02, cuda_graph=False, checkpoint_every=500),
 )
 
@@ -102,7 +107,27 @@ def resolve(recipe: PathLike | None, settings: Mapping[str, Any] | None, default
     values = from_file | dict(settings or {})
     if values.get("model.backbone", "caffenet") not in NETWORKS:
         default = PRETRAINED.name
-    return RECIPES[name or default].changed(values)
+    chosen = RECIPES[name or default]
+    if values.get("model.backbone", chosen.model.backbone) not in NETWORKS:  # one size alone stands for both
+        values = {size: values[given] for size in SIZES for given in SIZES if given in values} | values
+    return chosen.changed(values)
+
+
+def asked(recipe: PathLike | None, settings: Mapping[str, Any] | None) -> set[str]:
+    """The settings that the user gave, in a file or one by one."""
+    return {*_read(recipe)[1], *(settings or {})}
+
+
+def as_begun(recipe: Recipe, stored: Mapping[str, Any], given: Collection[str]) -> Recipe:
+    """For a stored result: a default that was added since, or that came from its backbone, stays as it was then."""
+    sections, was = {name.partition(".")[0] for name in stored}, completed(stored)
+    own = (name for section in sections & recipe.sections().keys() for name in recipe.sections()[section].by_name())
+    has_backbones = recipe.model.is_pretrained and was["model.backbone"] not in NETWORKS
+    kept = {name: was[name] for name in own if name not in stored or (name in SIZES and has_backbones)}
+    kept = {name: value for name, value in kept.items() if name not in given}
+    with suppress(InputError):  # they do not go with what was given, so this is another run anyway
+        return recipe.changed(kept)
+    return recipe
 
 
 def names_one(recipe: PathLike | None) -> bool:

@@ -75,7 +75,8 @@ class FeedSettings(Settings):
     )
 
 
-LAYERS = ("pool5", "fc6", "fc7", "prob")
+LAYERS = ("pool5", "fc6", "fc7", "prob")  # of every trained network
+JOINT = "joint"  # the layer of the second head
 
 
 SMALLEST_SIDE, LARGEST_SIDE = 67, 1024
@@ -106,8 +107,8 @@ NETWORKS = {"caffenet": CAFFENET, "caffenet-bn": CAFFENET, "caffenet-6": CAFFENE
 
 
 def check_layer(layer: str) -> str:
-    if layer not in LAYERS:
-        raise InputError(f"There is no layer {layer!r}. Choose from {', '.join(LAYERS)}.")
+    if layer not in (*LAYERS, JOINT):
+        raise InputError(f"There is no layer {layer!r}. Choose from {', '.join(LAYERS)}, {JOINT}.")
     return layer
 
 
@@ -131,6 +132,14 @@ class ModelSettings(Settings):
     image_size: int = setting(256, "Side that pictures are squashed to.", least=SMALLEST_SIDE, most=LARGEST_SIDE)
     crop_size: int = setting(227, "Side of the crop that the network sees.", least=SMALLEST_SIDE, most=LARGEST_SIDE)
     average_flip: bool = setting(False, "Embed the mean of a picture and its mirror image, at twice the cost.")
+    joint: int = setting(
+        0, "Width of the second head, which learns from words. 0 has none. A CLIP keeps its own.", least=0, most=4096
+    )
+    text_encoder: str = setting(
+        "none",
+        "A sentence encoder's name or folder, which that head reads beside the words. A CLIP keeps its own. "
+        "`auto` is a MiniLM for `topics.language` if the backbone is downloaded too, and else `none`.",
+    )
 
     @property
     def spec(self) -> NetworkSpec:
@@ -156,6 +165,8 @@ class ModelSettings(Settings):
             raise InputError(f"model.backbone is empty. Give {', '.join(NETWORKS)}, or a pretrained model.")
         if self.finetune and not self.is_pretrained:
             raise InputError(f"model.finetune is for a pretrained backbone, and {self.backbone} trains from scratch.")
+        if self.text_encoder not in ("none", "auto") and not (self.joint and self.text_encoder):
+            raise InputError("model.text_encoder takes a name, none or auto, and needs a model.joint above 0.")
         self.spec.check(self)
 
 

@@ -1,7 +1,7 @@
 """A frozen backbone's features of a corpus: computed once, kept with the MODEL, and served in place of images."""
 
 import hashlib
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Collection, Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
@@ -23,6 +23,7 @@ from ttn_fast.models.pretrained import PretrainedNet
 from ttn_fast.storage.artefact import digest
 from ttn_fast.utils.log import Progress, logger
 
+FEATURES = "features"  # the folder in a MODEL
 _BATCH = 64  # `ttn embed`'s, since rounding depends on a batch's size
 
 
@@ -69,7 +70,7 @@ class FeatureStore:
         how = [about["config"], about["mean"], about["std"], settings.image_size, settings.crop_size, str(self.dtype)]
         how += [{key: about[key]} for key in self.network.backbone.POOLING_KEYS if about.get(key)]
         name = digest([self._weights, corpus, *how, "with checksums"])  # format 1 had none, so its rows are not used
-        return FeatureFile(self.model / "features" / f"{name}.bin", about["width"])
+        return FeatureFile(self.model / FEATURES / f"{name}.bin", about["width"])
 
     def find(self, rows: Sequence[Mapping[str, Any]]) -> np.ndarray | None:
         """The pool5 of an index's rows, if they are all pictures of the corpus that training computed it for."""
@@ -102,39 +103,40 @@ class FeatureLoader:
     def keeping(self, images: np.ndarray) -> Loader:
         return self
 
-    def remove_others(self) -> None:
-        """The features of an earlier backbone or corpus, once the model that used them has been replaced."""
-        for other in set(self._file.path.parent.glob(f"{'[0-9a-f]' * 32}.bin")) - {self._file.path}:
-            other.unlink()
-
     @cached_property
-    def _file(self) -> FeatureFile:
+    def file(self) -> FeatureFile:
         store = FeatureStore(self.model_folder, self.network, self.source.dtype)
         return store.file(self.source.corpus.artefact.fingerprint)
 
     @cached_property
     def _rows(self) -> np.ndarray:
         count = len(self.source.corpus)
-        if len(lacking := self._file.lacking(range(count))) < count:
+        if len(lacking := self.file.lacking(range(count))) < count:
             logger.info(f"The features of {count - len(lacking):,} of the {count:,} images are there already.")
         if lacking:
             self._compute(np.array(lacking))
-        return self._file.rows()["features"]
+        return self.file.rows()["features"]
 
     @torch.no_grad()
     def _compute(self, images: np.ndarray) -> None:
-        self._file.path.parent.mkdir(exist_ok=True)
-        self._file.path.touch()
+        self.file.path.parent.mkdir(exist_ok=True)
+        self.file.path.touch()
         filled_up = np.pad(images, (0, -len(images) % _BATCH), "edge")
         with (
-            self._file.path.open("r+b") as out,
+            self.file.path.open("r+b") as out,
             closing(self.source.load(in_order(filled_up, _BATCH, self.network.settings))) as batches,
             Progress("features", len(images)) as progress,
         ):
             for start, (_, pixels) in zip(range(0, len(images), _BATCH), batches, strict=True):
                 own = images[start : start + _BATCH]
-                self._file.write(out, own, self.network.features(pixels, "pool5").cpu().numpy())
+                self.file.write(out, own, self.network.features(pixels, "pool5").cpu().numpy())
                 progress.advance(len(own))
+
+
+def remove_others(model: Path, used: Collection[Path | None]) -> None:
+    """The features of an earlier backbone, tower or corpus, once the model that used them has been replaced."""
+    for other in set((model / FEATURES).glob(f"{'[0-9a-f]' * 32}.bin")) - set(used):
+        other.unlink()
 
 
 def choose_feature_loader(

@@ -158,17 +158,19 @@ class ResidentLoader:
 
 
 def with_targets(loader: Loader, batches: Iterable[Samples], targets: Targets, device: torch.device) -> Loaded:
-    """`loader`'s batches, with `Samples.targets` on the device."""
+    """`loader`'s batches, with `Samples.targets` and `texts` on the device."""
 
     def uploaded(samples: Samples) -> Samples:
         rows = targets.of_images(samples.ids)
         with in_background(side_stream(device, "cropping")):
-            return samples._replace(targets=cuda.upload(rows, device))
+            texts = tuple(cuda.upload(array, device) for array in samples.texts)
+            return samples._replace(targets=cuda.upload(rows, device), texts=texts)
 
     def delivered(loaded: Loaded) -> Loaded:
         with closing(loaded):
             for samples, images in loaded:
-                received(samples.targets)
+                for tensor in (samples.targets, *samples.texts):
+                    received(tensor)
                 yield samples, images
 
     return delivered(loader.load(map(uploaded, batches)))

@@ -16,13 +16,14 @@ from ttn_fast.utils.parallel import low_priority_thread
 
 _MOST_HELD_OUT = 1000
 _LARGE_CORPUS = 2000  # a smaller one is shuffled anew for each batch, in less time than a thread takes to start
-_SPLIT, _ORDER, _CROP, _MIXUP, _DRAW = range(5)
+_SPLIT, _ORDER, _CROP, _MIXUP, _DRAW, _PASSAGE = range(6)
 
 
 class Samples(NamedTuple):
     ids: np.ndarray  # rows in the corpus
     crops: np.ndarray  # [n, 3]: top, left, flipped
     targets: Any = None  # `loaders.with_targets` puts a tensor of [n, topics] here
+    texts: tuple[Any, ...] = ()  # arrays for the joint head, which `with_targets` uploads
 
 
 class Sampler:
@@ -87,6 +88,11 @@ def split(targets: Targets, held_out_share: float, seed: int) -> tuple[np.ndarra
 def mixup_weight(seed: int, step: int) -> float:
     """How much of its neighbour a step blends into each sample: up to a half, and mostly little."""
     return 0.5 * (int(_hash(seed, _MIXUP, step)[0]) / 2**64) ** 2
+
+
+def passage_draws(count: int, seed: int, step: int) -> np.ndarray:
+    """`[2, count]` numbers in [0, 1), which choose the texts of a step's samples."""
+    return (_hash(seed, _PASSAGE, step, np.arange(2)[:, None], np.arange(count)) >> 32) / 2**32
 
 
 def drawn(numbers: np.ndarray, count: int, seed: int, draw: int) -> np.ndarray:

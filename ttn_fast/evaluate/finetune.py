@@ -91,7 +91,7 @@ class _Batches:
     sampler: Sampler
 
     def batches(self, start: int) -> Generator[tuple[Tensor, ...], None, None]:
-        for rows, crops, _ in self.sampler.starting_at(start):
+        for rows, crops, *_ in self.sampler.starting_at(start):
             yield (images := self.crops(rows, crops)), upload(self.labels[rows], images.device)
 
     def evaluate(self, network: Network) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from ttn_fast.data.sampler import split
 from ttn_fast.errors import InputError
 from ttn_fast.evaluate.features import Pictures
 from ttn_fast.models.factory import TrainedOn, load_trained_on
+from ttn_fast.models.published import is_published
 from ttn_fast.storage.artefact import Artefact
 from ttn_fast.text.targets import Targets
 from ttn_fast.utils.files import PathLike
@@ -57,7 +58,8 @@ class Overlap:
         return np.isin(pictures.hashes(self.quality, cache), self._trained_on.hashes)
 
     def _cannot_check(self, count: int, why: str = "") -> np.ndarray:
-        why = why or "the model has no list of those, and its targets or corpus are not at hand"
+        lost = "the model has no list of those, and its targets or corpus are not at hand"
+        why = why or ("it is a published model" if is_published(self._model) else lost)
         self.unchecked = count
         self.notes.append(f"Not checked against what the model was trained on: {count:,} pictures, as {why}.")
         return np.zeros(count, bool)

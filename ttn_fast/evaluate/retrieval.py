@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ttn_fast.config.settings import IngestSettings
+from ttn_fast.config.settings import JOINT, IngestSettings
 from ttn_fast.corpus.ingest import ingest
 from ttn_fast.corpus.store import Corpus, is_artefact
 from ttn_fast.errors import InputError
@@ -19,9 +19,10 @@ from ttn_fast.evaluate.overlap import Overlap
 from ttn_fast.evaluate.result import Result
 from ttn_fast.index.backends import backend
 from ttn_fast.index.encoder import Encoder
-from ttn_fast.index.model import new_encoder
+from ttn_fast.index.model import new_encoder, text_side
 from ttn_fast.index.readers import Entry, corpus_entries
-from ttn_fast.models import losses
+from ttn_fast.models import losses, published
+from ttn_fast.models.joint_text import JointText
 from ttn_fast.sources.base import ReadOptions
 from ttn_fast.sources.pictures import Unusable
 from ttn_fast.storage.artefact import Artefact
@@ -44,22 +45,29 @@ def evaluate_pairs(
     image_column: str | None = None,
     encoding: str | None = None,
     images: PathLike | None = None,
+    layer: str | None = None,
     device: str = "auto",
 ) -> dict[str, Any]:
     """Rank each article's own image among all the images of `data`, a SOURCE or a CORPUS, and the reverse.
 
-    Images that the model was trained on are left out, and so are the articles that have no other.
+    It scores the model alone, with no keywords. Images that it was trained on are left out, and so are the articles
+    that have no other.
 
     Args:
         model, device: As `path` and `device` for `load`.
         format, text_column, image_column, encoding, images: How a SOURCE is read, as for `ingest`.
+        layer: joint or prob. By default joint, if the model has it.
     Returns:
         `text_to_image` and `image_to_text`, each with its recalls and median rank, and counts of what was scored.
     Example:
         >>> ttn_fast.evaluate_pairs("out/model", "test.csv")["text_to_image"]["recall_at_10"]
     """
-    trained, paths = Artefact.open(model, "model"), as_paths(data)
-    encoder, text_model, overlap = new_encoder(trained, device, "auto"), TextModel.of(trained), Overlap(trained)
+    trained, paths = published.open_model(model), as_paths(data)
+    layer = (
+        published.require_layer(trained, layer) if layer else JOINT if JOINT in published.layers(trained) else "prob"
+    )
+    text_model = text_side(trained, layer, device)
+    encoder, overlap = new_encoder(trained, device, "auto"), Overlap(trained)
     with TemporaryDirectory(prefix="ttn-pairs-") as scratch:
         if len(paths) == 1 and is_artefact(paths[0]):
             corpus = Artefact.open(paths[0], "corpus")
@@ -70,11 +78,15 @@ def evaluate_pairs(
         pairs = Corpus(corpus).require_images()
         unseen = overlap.unseen_images(pairs)
         left_out = {"images_trained_on": len(pairs) - len(unseen), "images_unchecked": overlap.unchecked}
-        scores = _score(encoder, text_model, losses.metric(trained), pairs, unseen)
-        return scores | left_out | {"notes": overlap.notes} | trained.provenance
+        scores = _score(
+            encoder, text_model, layer, "cosine" if layer == JOINT else losses.metric(trained), pairs, unseen
+        )
+        return scores | left_out | {"layer": layer, "notes": overlap.notes} | trained.provenance
 
 
-def _score(encoder: Encoder, text_model: TextModel, metric: str, corpus: Corpus, scored: np.ndarray) -> dict[str, Any]:
+def _score(
+    encoder: Encoder, text_model: TextModel | JointText, layer: str, metric: str, corpus: Corpus, scored: np.ndarray
+) -> dict[str, Any]:
     """Ranks the images whose numbers are in `scored`, and their articles."""
 
     def refuse(entry: Entry, why: Unusable) -> None:
@@ -90,7 +102,7 @@ def _score(encoder: Encoder, text_model: TextModel, metric: str, corpus: Corpus,
     if not has_words.any():
         raise InputError("No article has a word that the model knows. Use data in the language that it was trained on.")
     with Progress("embed", len(distinct)) as progress:
-        for entries, vectors in encoder.encode(_only(distinct, corpus_entries(corpus), len(corpus)), "prob", refuse):
+        for entries, vectors in encoder.encode(_only(distinct, corpus_entries(corpus), len(corpus)), layer, refuse):
             images.append(vectors)
             progress.advance(len(entries))
 

@@ -69,7 +69,7 @@ class Tuner:
         has_backbone = {"model.finetune": True} if self.model.provenance else {}
         network = load_network(replace(self.model, settings=self.model.settings | has_backbone))
         network = untrained_like(network) if untrained else network
-        network.seed = self.seed
+        network.seed, network.joint = self.seed, None
         return network
 
     def tune(self, name: str, network: N, task: Task, loss: Callable[..., Tensor], images: int, data: Any) -> N:

@@ -1,5 +1,6 @@
 """`ttn embed`: embed the inputs that the previous index lacks, and merge them with those that it has."""
 
+import fnmatch
 import functools
 import itertools
 import json
@@ -14,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from ttn_fast.config import Settings, setting
-from ttn_fast.config.settings import check_layer
+from ttn_fast.config.settings import JOINT
 from ttn_fast.errors import InputError
 from ttn_fast.index.catalogue import SCHEMA, Catalogue
 from ttn_fast.index.chunks import ChunkWriter, is_damaged
@@ -24,10 +25,11 @@ from ttn_fast.index.merge import embed_articles, merge_images
 from ttn_fast.index.model import new_encoder
 from ttn_fast.index.readers import input_entries
 from ttn_fast.index.video import require_ffmpeg
+from ttn_fast.index.words import build as words
+from ttn_fast.models import published
 from ttn_fast.storage.artefact import Artefact
 from ttn_fast.storage.job import UNSHARDED, DamagedChunks, Job, NothingUsable, Shard
 from ttn_fast.storage.output import Output, Plan
-from ttn_fast.text.text_model import TextModel, has_text
 from ttn_fast.utils.files import PathLike, as_paths, scratch_database
 from ttn_fast.utils.log import Progress, logger
 from ttn_fast.utils.parallel import local_process_count, map_ahead, thread_count
@@ -49,7 +51,7 @@ class IndexSettings(Settings):
 
 @dataclass(frozen=True)
 class Options:
-    layers: Sequence[str] = ("prob",)
+    layers: Sequence[str]
     dtype: str = "float32"
     precision: str = "auto"
     fps: float = 1.0
@@ -58,8 +60,6 @@ class Options:
     loader: str = "auto"
 
     def __post_init__(self) -> None:
-        for layer in self.layers or [""]:
-            check_layer(layer)
         if self.batch_size < 1:
             raise InputError(f"The batch size must be 1 or more, not {self.batch_size}.")
         if not (self.fps == 0 or 0.001 <= self.fps <= _MOST_FPS):
@@ -75,7 +75,7 @@ def build_index(
     inputs: PathLike | Iterable[PathLike],
     out: PathLike,
     *,
-    layer: str | Iterable[str] = "prob",
+    layer: str | Iterable[str] | None = None,
     float16: bool = False,
     fps: float = 1.0,
     batch_size: int = 64,
@@ -87,10 +87,10 @@ def build_index(
     """Create or update an INDEX, embedding only what it lacks. Under torchrun or in a SLURM array, do one shard.
 
     Args:
-        model: A MODEL folder.
+        model: A MODEL folder, or a published model's name or folder.
         inputs: Pictures, videos, tars, folders, lists of files and corpora. What cannot be read is skipped and listed.
         out: The INDEX folder.
-        layer: One or several of `pool5`, `fc6`, `fc7` and `prob`.
+        layer: One or several of `pool5`, `fc6`, `fc7`, `prob` and `joint`. By default, those that a text can search.
         float16: Store the vectors at half the size.
         fps: Frames taken from each second of a video. 0 passes over videos.
         batch_size, device, precision, loader: How the network runs, and what decodes its JPEGs.
@@ -102,10 +102,11 @@ def build_index(
     Example:
         >>> ttn_fast.build_index("work/model", ["photos", "trip.mp4"], "index")["rows"]
     """
-    layers = list(dict.fromkeys(layer.split(",") if isinstance(layer, str) else ",".join(layer).split(",")))
+    opened = published.open_model(model)
+    asked = published.default_layers(opened) if layer is None else [layer] if isinstance(layer, str) else layer
+    layers = [published.require_layer(opened, name) for name in dict.fromkeys(",".join(asked).split(","))]
     options = Options(layers, "float16" if float16 else "float32", precision, float(fps), batch_size, device, loader)
-    shard = Shard.from_environment()
-    return update_index(Artefact.open(model, "model"), as_paths(inputs), Path(out), options, overwrite, shard)
+    return update_index(opened, as_paths(inputs), Path(out), options, overwrite, Shard.from_environment())
 
 
 def update_index(
@@ -129,7 +130,7 @@ class _EmbedJob(Job):
         listed = {"input": self._catalogue.want(self._inputs), "corpora": self._inputs.corpora_fingerprint}
         if self._catalogue.repeats:
             logger.info(f"{self._catalogue.repeats:,} files are named more than once, and count once.")
-        plan = Plan(self._options.settings, {"model": self._model.fingerprint} | listed, {"model": self._model.path})
+        plan = Plan(self._options.settings, {"model": self._model.fingerprint} | listed, published.links(self._model))
         return plan, _vector_plan(plan)
 
     def up_to_date(self, plan: Plan) -> Artefact | None:
@@ -194,8 +195,27 @@ class _EmbedJob(Job):
                 "Give pictures, videos, tars, folders, a .txt list of files or a corpus."
             )
         summary |= {"layer": layers[0], "dimensions": summary["layers"][layers[0]]} | self._model.provenance
-        summary["articles"] = _articles(self._model, self._inputs, self._previous, staging)
+        summary |= {"published": self._model.summary["published"]} if published.is_published(self._model) else {}
+        summary |= self._index_texts(staging, summary["rows"])
         return summary, sorted(staging.iterdir())
+
+    def _index_texts(self, staging: Path, rows: int) -> dict[str, Any]:
+        """The number of `articles`, and the language of the `words` if there are any."""
+        model, previous = self._model, self._previous
+        corpora = list({corpus.artefact.fingerprint: corpus for corpus in self._inputs.corpora.values()}.values())
+        if not corpora and not any(any(texts.values()) for texts in words.image_texts(staging)):
+            return {"articles": 0}
+        is_same = previous and previous.inputs["corpora"]["fingerprint"] == self._inputs.corpora_fingerprint
+        if previous and corpora and is_same and (language := previous.summary.get("words")):
+            for name in fnmatch.filter(previous.files, "*articles*"):
+                shutil.copyfile(previous.file(name), staging / name)
+            articles = previous.summary["articles"]
+        else:
+            language = words.language_of(model, corpora, staging)
+            words.index_articles(staging, corpora, language)
+            articles = embed_articles(model, corpora, staging, self._options.device)
+        words.index_images(staging, corpora, rows, language)
+        return {"articles": articles, "words": language}
 
     def discard(self, chunks: Collection[Path]) -> None:
         for chunk in chunks:
@@ -212,7 +232,8 @@ def is_plain_index_of(corpus: Path, index: Artefact) -> bool:
     """Whether it holds that corpus alone, embedded with the default options."""
     inputs = Inputs([corpus], index.path, 0)
     return (
-        IndexSettings.stored(index.settings).by_name() == Options().settings
+        IndexSettings.stored(index.settings).by_name()
+        in (Options(["prob"]).settings, Options(["prob", JOINT]).settings)
         and index.inputs["corpora"]["fingerprint"] == inputs.corpora_fingerprint
         and index.summary["rows"] == sum(map(len, inputs.corpora.values()))
     )
@@ -224,17 +245,6 @@ def _why_none(staging: Path, summary: dict[str, Any]) -> str:
     if not first:
         return "it holds no picture or video"
     return f"{summary['skipped']:,} cannot be read, such as {first['name']}: {first['detail'].rstrip('.')}"
-
-
-def _articles(model: Artefact, inputs: Inputs, previous: Artefact | None, staging: Path) -> int:
-    """Copy or embed the corpora's articles, and return their number."""
-    if previous and previous.inputs["corpora"]["fingerprint"] == inputs.corpora_fingerprint:
-        for name in previous.files:
-            if name.startswith("articles"):
-                shutil.copyfile(previous.file(name), staging / name)
-        return previous.summary["articles"]
-    corpora = list({corpus.artefact.fingerprint: corpus for corpus in inputs.corpora.values()}.values())
-    return embed_articles(TextModel.of(model), corpora, staging) if corpora and has_text(model) else 0
 
 
 def _vector_plan(plan: Plan) -> Plan:

@@ -5,12 +5,13 @@ gives its images' hashes cheaply. Any other picture has to be decoded, which is 
 file or nearly its vector.
 """
 
+import bisect
 import functools
 from collections import deque
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,8 +27,17 @@ _QUALITY = IngestSettings().quality  # pictures are compared by the hash of thei
 # How far two vectors may differ, as a share of the largest value, for their pictures to be compared. bf16 rounds one
 # picture differently in batches of two sizes, but to allow that for any two files would decode most hits.
 _EQUAL, _ROUNDING_FOR_ONE_SIZE = 2**-10, 2**-6
-_NEIGHBOURS = 8  # how many earlier hits a vector is compared with. Copies are equally far, so they are adjacent
+# A vector is compared with this many of the latest hits, since copies are equally far from a query. Their words may
+# differ, so it is also compared with as many on each side of it along one direction.
+_NEIGHBOURS = 8
 _CACHED_HASHES = 4096
+
+
+class _Seen(NamedTuple):
+    position: float  # along that direction
+    number: int
+    row: Row
+    vector: np.ndarray
 
 
 class Copies:
@@ -41,7 +51,9 @@ class Copies:
     def first_of_each(self, hits: Iterable[Row], layer: str) -> Iterator[Row]:
         """`hits`, which come nearest first, without those whose picture came before."""
         vectors, shown = self._index.vectors["images", layer], set[Hashable]()
-        neighbours: deque[tuple[Row, np.ndarray]] = deque(maxlen=_NEIGHBOURS)
+        earlier: list[_Seen] = []  # sorted
+        direction = np.random.default_rng(0).standard_normal(vectors.shards[0].shape[1], np.float32)
+        latest: deque[_Seen] = deque(maxlen=_NEIGHBOURS)
         by_file: dict[str, int] = {}
         unread: set[int] = set()  # rows that were yielded without being decoded, so `shown` lacks their hashes
         for hit in hits:
@@ -49,11 +61,19 @@ class Copies:
                 yield hit
                 continue
             number, vector, file = hit["row"], vectors[hit["row"]], _file(hit)
-            alike = {other["row"] for other, its_vector in neighbours if _are_alike(hit, vector, other, its_vector)}
+            earlier.insert(
+                place := bisect.bisect(earlier, seen := _Seen(vector @ direction, number, hit, vector)), seen
+            )
+            neighbours = [
+                *latest,
+                *earlier[max(place - _NEIGHBOURS, 0) : place],
+                *earlier[place + 1 : place + 1 + _NEIGHBOURS],
+            ]
+            alike = {other.number for other in neighbours if _are_alike(hit, vector, other.row, other.vector)}
             alike |= {by_file[file]} if file in by_file else set()
             shown |= set(map(self._content, alike & unread))
             unread -= alike
-            neighbours.append((hit, vector))
+            latest.append(seen)
             by_file |= {file: number} if file else {}
 
             content = self._stored_hash(hit) or (self._content(number) if alike else None)

@@ -6,8 +6,10 @@ from pathlib import Path
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from ttn_fast.config.settings import JOINT
 from ttn_fast.data.decoders import choose_decoder, resized
 from ttn_fast.data.feature_cache import FeatureStore
 from ttn_fast.data.sampler import centre_crops
@@ -88,7 +90,8 @@ class Encoder:
             crops[:, 2] = flipped
             images = crop_flip_normalise(pixels, crops, settings.crop_size, self._dtype)
             views.append(self._network.features_of(images, layers))
-        return {layer: torch.stack([view[layer] for view in views]).mean(0).cpu().numpy() for layer in layers}
+        means = {layer: torch.stack([view[layer] for view in views]).mean(0) for layer in layers}
+        return {layer: (F.normalize(mean) if layer == JOINT else mean).cpu().numpy() for layer, mean in means.items()}
 
     @torch.no_grad()
     def _from_pool5(self, pool5: Tensor, layers: Sequence[str]) -> dict[str, np.ndarray]:

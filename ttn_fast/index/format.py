@@ -15,8 +15,11 @@ from typing import Any
 
 import numpy as np
 
+from ttn_fast.config.settings import JOINT
 from ttn_fast.corpus.store import IMAGE_COLUMNS
 from ttn_fast.errors import InputError
+from ttn_fast.index.words.keywords import Keywords
+from ttn_fast.models import published
 from ttn_fast.storage.arrays import ShardedArrayWriter
 from ttn_fast.storage.artefact import Artefact, undisturbed
 from ttn_fast.storage.tables import TableReader, TableWriter
@@ -28,12 +31,12 @@ SHARD_BYTES = 2**28
 SKIP_LOG = "skipped.jsonl"
 _COLUMNS = {
     "images": [*IMAGE_COLUMNS, "time", "corpus", "place", "length", "stamp"],
-    "articles": ["name", "url"],
+    "articles": ["name", "url", "source", "excerpt"],
 }
 INPUTS, INPUT_COLUMNS = "inputs.parquet", ["name", "path", "origin", "key", "rows", "skipped"]
 
 _NUMBERS = {"time": "float64", "place": "int64", "length": "int64"}
-_GROUP_ROWS = 1024  # each hit of a search reads a whole group
+_GROUP_ROWS = 512  # each hit of a search reads a whole group
 
 
 def file_stamp(path: Path) -> str:
@@ -41,9 +44,13 @@ def file_stamp(path: Path) -> str:
     return " ".join(map(str, found)) if (found := stamp(path)) and os.access(path, os.R_OK) else ""
 
 
+def article_layer(model: Artefact) -> str:
+    return JOINT if published.is_published(model) else "prob"
+
+
 def input_table(folder: Path) -> TableWriter:
     """A row for each input, in the order of the images: how many rows it gave, and what it skipped, as JSON."""
-    return TableWriter(folder / INPUTS, INPUT_COLUMNS, {"rows": "int64"}, 2 * _GROUP_ROWS)
+    return TableWriter(folder / INPUTS, INPUT_COLUMNS, {"rows": "int64"}, 4 * _GROUP_ROWS)
 
 
 class Vectors:
@@ -68,6 +75,16 @@ class Vectors:
     def __getitem__(self, row: int) -> np.ndarray:
         shard = bisect.bisect(self.starts, row) - 1
         return self.shards[shard][row - self.starts[shard]].astype(np.float32)
+
+    def take(self, rows: np.ndarray) -> np.ndarray:
+        """Those rows, as they are stored."""
+        shards, taken = (
+            np.searchsorted(self.starts, rows, "right") - 1,
+            np.empty_like(self.shards[0], shape=(len(rows), self.shards[0].shape[1])),
+        )
+        for number in np.unique(shards):
+            taken[shards == number] = self.shards[number][rows[shards == number] - self.starts[number]]
+        return taken
 
     def read(self, rows: range) -> np.ndarray:
         """A copy of those rows. Each call maps the files anew, so a pass over all the rows leaves none in memory."""
@@ -116,14 +133,18 @@ class OpenIndex:
 
     def _open(self) -> None:
         self.artefact = Artefact.open(self.path, "index")
-        self.model = self.artefact.input("model")
+        self.model = published.model_of(self.artefact)
         self.layers: list[str] = self.artefact.settings["layer"].split(",")
         files = list(map(self.artefact.file, self.artefact.files))
-        held = {"images": self.layers} | ({"articles": ["prob"]} if self.artefact.summary["articles"] else {})
+        held = {name: self.layers_of(name) for name in _COLUMNS if name == "images" or self.artefact.summary[name]}
         self.vectors = {
             (name, layer): Vectors(files, name, layer, self.artefact) for name in held for layer in held[name]
         }
         self._tables = {name: self.artefact.load(f"{name}.parquet", TableReader) for name in held}
+        self.keywords = Keywords(self.artefact) if self.artefact.summary.get("words") else None
+
+    def layers_of(self, collection: str) -> list[str]:
+        return self.layers if collection == "images" else [article_layer(self.model)]
 
     @cached_property
     def text_model(self) -> TextModel:

@@ -7,18 +7,24 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ttn_fast.corpus.store import Corpus
+import numpy as np
+
+from ttn_fast.corpus.store import ARTICLE_COLUMNS, Corpus
 from ttn_fast.index.catalogue import Catalogue, Done
-from ttn_fast.index.format import SKIP_LOG, CollectionWriter, Vectors, input_table
+from ttn_fast.index.format import SKIP_LOG, CollectionWriter, Vectors, article_layer, input_table
 from ttn_fast.index.inputs import Input
+from ttn_fast.index.model import text_side
+from ttn_fast.index.words.keywords import ROW_OF_ARTICLE
+from ttn_fast.models import published
+from ttn_fast.storage.arrays import ArrayWriter
 from ttn_fast.storage.artefact import Artefact
 from ttn_fast.storage.tables import TableReader
-from ttn_fast.text.text_model import TextModel
 from ttn_fast.utils.files import storable
 from ttn_fast.utils.log import Progress, logger
 from ttn_fast.utils.parallel import batched
 
 _ROWS_AT_ONCE = 512
+_EXCERPT = 240  # characters
 
 
 class _Row(NamedTuple):
@@ -47,19 +53,36 @@ def merge_images(
         return {"rows": images.rows, "layers": images.dimensions, "skipped": sum(1 for _ in log)}
 
 
-def embed_articles(text_model: TextModel, corpora: Sequence[Corpus], folder: Path) -> int:
-    """An article with no known word has no topics to be found by, so it is left out."""
-    total = sum(corpus.article_count for corpus in corpora)
-    with CollectionWriter(folder, "articles", ["prob"]) as articles, Progress("articles", total) as progress:
+def embed_articles(model: Artefact, corpora: Sequence[Corpus], folder: Path, device: str) -> int:
+    """An article with no known word has no vector to be found by, so it is left out."""
+    total, layer = sum(corpus.article_count for corpus in corpora), article_layer(model)
+    if not corpora or layer not in published.text_layers(model):
+        np.save(folder / ROW_OF_ARTICLE, np.full(total, -1, np.int32))
+        return 0
+    embed = text_side(model, layer, device).embed_articles
+    with (
+        CollectionWriter(folder, "articles", [layer]) as articles,
+        ArrayWriter(folder / ROW_OF_ARTICLE, np.int32) as row_of_article,
+        Progress("articles", total) as progress,
+    ):
         for corpus in corpora:
-            rows = corpus.articles("name", "url")
-            for topics, has_words in text_model.embed_articles(corpus.texts()):
-                batch = list(itertools.islice(rows, len(topics)))
-                articles.add(itertools.compress(batch, has_words), {"prob": topics[has_words]})
-                progress.advance(len(topics))
+            rows = (row | {"excerpt": _excerpt(row.pop("text"))} for row in corpus.articles(*ARTICLE_COLUMNS))
+            for vectors, has_words in embed(corpus.texts()):
+                batch = list(itertools.islice(rows, len(vectors)))
+                row_of_article.add(np.where(has_words, articles.rows + has_words.cumsum() - 1, -1))
+                articles.add(itertools.compress(batch, has_words), {layer: vectors[has_words]})
+                progress.advance(len(vectors))
     if articles.rows < total:
         logger.warning(f"{total - articles.rows:,} articles have no known word, so only their images can be found.")
     return articles.rows
+
+
+def _excerpt(text: str) -> str:
+    """Its opening on one line, cut between two words where the script has spaces."""
+    opening = " ".join(text[: 4 * _EXCERPT].split())
+    if len(opening) <= _EXCERPT:
+        return opening
+    return f"{opening[: space if (space := opening.rfind(' ', _EXCERPT // 2, _EXCERPT)) > 0 else _EXCERPT]}…"
 
 
 def _rows(catalogue: Catalogue, folder: Path) -> Iterator[_Row]:

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterable
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from ttn_fast.config.settings import check_layer
+from ttn_fast.config.settings import JOINT
 from ttn_fast.errors import InputError
-from ttn_fast.models import losses
+from ttn_fast.models import losses, published
+from ttn_fast.models.joint_text import JointText
 from ttn_fast.storage.artefact import Artefact
 from ttn_fast.text.text_model import TextModel
 from ttn_fast.utils.files import PathLike, as_paths
@@ -24,10 +25,10 @@ if TYPE_CHECKING:
 
 
 def load(path: PathLike, *, device: str = "auto", precision: str = "auto") -> Model:
-    """Open a trained model.
+    """Open a trained or a published model.
 
     Args:
-        path: The MODEL folder that `ttn train` or `ttn import` wrote.
+        path: The MODEL folder that `ttn train` or `ttn import` wrote, or a published model's name or folder.
         device: auto, cpu, cuda or cuda:N.
         precision: What `embed_images` computes in: auto, fp32, bf16 or fp16.
     Returns:
@@ -35,7 +36,7 @@ def load(path: PathLike, *, device: str = "auto", precision: str = "auto") -> Mo
     Example:
         >>> model = ttn_fast.load("out/model")
     """
-    return Model(Artefact.open(path, "model"), device, precision)
+    return Model(published.open_model(path), device, precision)
 
 
 def new_encoder(
@@ -46,7 +47,16 @@ def new_encoder(
     from ttn_fast.utils.devices import choose_device
 
     network = load_network(model) if network is None else network
-    return Encoder(network, choose_device(device), precision, loader, model.path)
+    return Encoder(
+        network, choose_device(device), precision, loader, None if published.is_published(model) else model.path
+    )
+
+
+def text_side(model: Artefact, layer: str, device: str) -> TextModel | JointText:
+    """What embeds texts into the space of that layer."""
+    if layer not in ("prob", JOINT):
+        raise InputError(f"A text has no layer {layer}. Give prob or joint.")
+    return JointText(model, device) if layer == JOINT else TextModel.of(model)
 
 
 def refuse_unusable(entry: Entry, why: Unusable) -> NoReturn:
@@ -58,6 +68,7 @@ class Model:
 
     def __init__(self, artefact: Artefact, device: str, precision: str) -> None:
         self._artefact, self._device, self._precision = artefact, device, precision
+        self._text_side = cache(partial(text_side, artefact, device=device))
 
     @cached_property
     def network(self) -> Network:
@@ -72,7 +83,7 @@ class Model:
 
         Args:
             paths: A file, or several.
-            layer: pool5, fc6, fc7 or prob. Only prob can be compared with texts.
+            layer: pool5, fc6, fc7, prob or joint. The last two can be compared with texts.
         Returns:
             float32 `[pictures, d]`.
         Example:
@@ -80,7 +91,7 @@ class Model:
         """
         from ttn_fast.index.readers import file_entry
 
-        check_layer(layer)
+        published.require_layer(self._artefact, layer)
         if "network" in vars(self):  # the caller has it, and may have changed its weights
             encoder = new_encoder(self._artefact, self._device, self._precision, copy.deepcopy(self.network))
         else:
@@ -88,23 +99,23 @@ class Model:
         batches = [vectors for _, vectors in encoder.encode(map(file_entry, as_paths(paths)), layer, refuse_unusable)]
         return np.concatenate(batches) if batches else np.empty((0, encoder.dimensions(layer)), np.float32)
 
-    def embed_texts(self, texts: str | Iterable[str]) -> np.ndarray:
+    def embed_texts(self, texts: str | Iterable[str], layer: str = "prob") -> np.ndarray:
         """Embed a text, or several. One with no known word raises.
 
+        Args:
+            texts: A text, or several.
+            layer: prob, where with LDA each row sums to 1; or joint, where each has length 1.
         Returns:
-            float32 `[texts, topics]`, in the space of `prob`. With LDA, each row sums to 1.
+            float32 `[texts, d]`, in the space of that layer.
         Example:
             >>> ttn_fast.kl_topk(model.embed_texts("a boat"), model.embed_images(paths), k=3)
         """
-        return self._text_model.embed_queries([texts] if isinstance(texts, str) else list(texts))
+        text_side = self._text_side(published.require_layer(self._artefact, layer))
+        return text_side.embed_queries([texts] if isinstance(texts, str) else list(texts))
 
     @cached_property
     def _encoder(self) -> Encoder:
         return new_encoder(self._artefact, self._device, self._precision)
-
-    @cached_property
-    def _text_model(self) -> TextModel:
-        return TextModel.of(self._artefact)
 
 
 def annotate(model: PathLike, images: PathLike | Iterable[PathLike], *, device: str = "auto") -> dict[str, Any]:
@@ -118,7 +129,7 @@ def annotate(model: PathLike, images: PathLike | Iterable[PathLike], *, device: 
     Example:
         >>> ttn_fast.annotate("out/model", "photo.jpg")["images"][0]["words"]
     """
-    trained, paths = Artefact.open(model, "model"), as_paths(images)
+    trained, paths = published.open_model(model), as_paths(images)
     text_model = TextModel.of(trained)
     annotations = [
         {"name": str(path), "topics": text_model.main_topics(prob, 3, words=6), "words": text_model.nearest_words(prob)}

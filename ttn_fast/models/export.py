@@ -4,18 +4,17 @@ import json
 import logging
 import shutil
 import warnings
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ttn_fast.config.settings import CAFFENET, PRETRAINED, IngestSettings, ModelSettings
+from ttn_fast.config.settings import CAFFENET, JOINT, PRETRAINED, IngestSettings, ModelSettings
 from ttn_fast.errors import InputError, require
 from ttn_fast.kernels.crop_flip_normalise import MEAN_BGR
 from ttn_fast.models import plain
-from ttn_fast.models.factory import WEIGHTS, load_network
+from ttn_fast.models.factory import WEIGHTS, load_network, save_tensors
 from ttn_fast.models.losses import LOSSES, choose_loss
 from ttn_fast.models.network import Network
 from ttn_fast.models.pretrained import PretrainedNet
@@ -58,10 +57,11 @@ def export_model(model: PathLike, out: PathLike, *, format: str = "onnx", overwr
 
 def _write_torch(trained: Artefact, out: Path, overwrite: bool) -> dict[str, Any]:
     with open_output(out, "export", overwrite, reads=[trained.path]) as output:
-        plan, config = Plan({}, {"model": trained.fingerprint}), _config(load_network(trained), trained)
+        network = load_network(trained)
+        plan, config = Plan({}, {"model": trained.fingerprint}), _config(network, trained)
         if not output.up_to_date(plan):
             shutil.copyfile(plain.__file__, output.staging / "hubconf.py")
-            trained.load(WEIGHTS, partial(shutil.copyfile, dst=output.staging / WEIGHTS))
+            save_tensors(_image_side(network), output.staging / WEIGHTS)
             write_json(output.staging / "config.json", config)
             output.publish(plan, {})
     return config
@@ -79,7 +79,7 @@ def _write_onnx(trained: Artefact, out: Path, overwrite: bool) -> dict[str, Any]
         raise InputError(f"{trained.path} has over 1.5 GiB of weights, too much for one ONNX file. Use --format torch.")
     network = load_network(trained)
     config = _config(network, trained)
-    (standalone := plain.TextTopicNet(config)).load_state_dict(network.state_dict())
+    (standalone := plain.TextTopicNet(config)).load_state_dict(_image_side(network))
 
     program = _traced(standalone)
     program.model.doc_string = config["preprocessing"]
@@ -91,13 +91,18 @@ def _write_onnx(trained: Artefact, out: Path, overwrite: bool) -> dict[str, Any]
     return config
 
 
+def _image_side(network: Network) -> dict[str, Tensor]:
+    weights = network.state_dict()
+    return {name: weights[name] for name in weights if name.startswith("joint.image.") or not name.startswith("joint.")}
+
+
 class _EveryLayer(nn.Module):
     def __init__(self, network: plain.TextTopicNet) -> None:
         super().__init__()
         self.network = network
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
-        return tuple(map(self.network.layers(pixels).__getitem__, _OUTPUTS))
+        return tuple(map(self.network.layers(pixels).__getitem__, self.network.config["outputs"]))
 
 
 def _traced(network: plain.TextTopicNet) -> Any:
@@ -110,7 +115,7 @@ def _traced(network: plain.TextTopicNet) -> Any:
                 _EveryLayer(network).eval(),
                 (torch.zeros(2, side, side, 3, dtype=torch.uint8),),
                 input_names=["pixels"],
-                output_names=_OUTPUTS,
+                output_names=list(network.config["outputs"]),
                 dynamic_shapes=({0: "batch"},),
                 opset_version=_OPSET,
                 verbose=False,
@@ -128,14 +133,15 @@ def _traced(network: plain.TextTopicNet) -> Any:
 def _config(network: Network, trained: Artefact) -> dict[str, Any]:
     settings, quality = network.settings, IngestSettings().quality
     side, black = settings.image_size, torch.zeros(1, 3, settings.crop_size, settings.crop_size)
+    outputs = [*_OUTPUTS, *[JOINT] * bool(network.joint)]
     with torch.no_grad():
-        widths = {name: values.shape[1] for name, values in network.features_of(black, _OUTPUTS).items()}
+        widths = {name: values.shape[1] for name, values in network.features_of(black, outputs).items()}
     squash = f" Squash that to {side}x{side}, bicubic." * (side != SIDE)
     return {
         "format": FORMAT_1,
         "model": trained.fingerprint,
         "input": {"name": "pixels", "dtype": "uint8", "shape": ["batch", side, side, 3]},
-        "outputs": {name: widths[name] for name in _OUTPUTS},
+        "outputs": {name: widths[name] for name in outputs},
         "preprocessing": (
             f"Open the picture upright, as sRGB on white, and squash it to {side}x{side} (bicubic, antialiased, no "
             f"crop). Give it as uint8 RGB, [batch, {side}, {side}, 3]. Cropping and normalising happen inside. "

@@ -12,12 +12,14 @@ from torch import Tensor
 from ttn_fast.config.settings import ModelSettings
 from ttn_fast.corpus.store import Corpus
 from ttn_fast.errors import InputError
+from ttn_fast.models.joint import JointHead
 from ttn_fast.models.losses import LOSSES, Loss, choose_loss
 from ttn_fast.models.network import Network
+from ttn_fast.models.pretrained import PublishedNet
+from ttn_fast.models.published import WEIGHTS, is_published
 from ttn_fast.storage.artefact import FORMAT_1, Artefact
 from ttn_fast.utils.files import naming_full_disk
 
-WEIGHTS = "model.safetensors"
 RUN = "run.json"  # only in a folder that `ttn train` has begun
 FORMAT_KEY = "ttn-fast"  # in a safetensors file's metadata
 _TRAINED_ON = "trained_on.npz"
@@ -32,6 +34,15 @@ def new_network(settings: ModelSettings, mean_targets: Tensor, seed: int, loss: 
         network = resolve_name(settings.spec.network)(settings, len(mean_targets), seed, loss)
         network.initialise(mean_targets)
     return network
+
+
+def add_joint_head(network: Network, words: int, tower_width: int) -> None:
+    inputs, is_aligned = network.fc6.in_features, network.is_clip_like
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(network.seed + 2**32)  # other numbers than the first layers'
+        network.joint = JointHead(
+            inputs, inputs if is_aligned else network.settings.joint, words, tower_width, is_aligned
+        )
 
 
 def untrained_like(network: Network) -> Network:
@@ -60,9 +71,15 @@ def save_network(network: Network, weights: dict[str, Tensor], folder: Path) -> 
 
 
 def load_network(model: Artefact) -> Network:
-    weights, settings = model.load(WEIGHTS, load_file), ModelSettings.stored(model.settings)
+    settings = ModelSettings.stored(model.settings)
+    if is_published(model):
+        return PublishedNet(settings).eval()
+    weights = model.load(WEIGHTS, load_file)
+    joint = {name.removeprefix("joint."): weights.pop(name) for name in list(weights) if name.startswith("joint.")}
     arguments = settings, len(weights["fc8.bias"]), model.settings["seed"], choose_loss(settings, model)
-    return resolve_name(settings.spec.network).from_weights(model, weights, *arguments).eval()
+    network = resolve_name(settings.spec.network).from_weights(model, weights, *arguments)
+    network.joint = JointHead.from_weights(joint, network.is_clip_like) if joint else None
+    return network.eval()
 
 
 class TrainedOn(NamedTuple):

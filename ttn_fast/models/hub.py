@@ -24,6 +24,8 @@ _OPEN_CLIP_WEIGHTS = "open_clip_model.safetensors"
 _TEXT_FILES = (TOKENIZER, TOKENIZER_CONFIG, VOCABULARY, MODULES, SENTENCE_CONFIG, PROMPTS, f"*Pooling/{CONFIG}")
 _SMALL_FILES = (CONFIG, OPEN_CLIP_CONFIG, PREPROCESSOR, _PROCESSOR, *_TEXT_FILES)
 _LABELS = ("id2label", "label2id", "label_names", "label_descriptions")
+_ENGLISH_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+_MULTILINGUAL_ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 # The types in transformers whose get_image_features and get_text_features give one vector each, in the same space.
 _CLIP_LIKE = ("aimv2", "align", "altclip", "chinese_clip", "clip", "metaclip_2", "siglip", "vision-text-dual-encoder")
 
@@ -71,9 +73,19 @@ def folder_fingerprint(folder: Path) -> str:
 
 def local_fingerprint(settings: ModelSettings) -> dict[str, str]:
     """A folder's name, unlike a hub's, says nothing of what is in it."""
-    if not (settings.is_pretrained and (folder := Path(settings.backbone).expanduser()).is_dir()):
-        return {}
-    return {"backbone": folder_fingerprint(folder)}
+    names = {"backbone": settings.backbone} if settings.is_pretrained else {}
+    names |= {"text_encoder": settings.text_encoder} if settings.text_encoder not in ("auto", "none") else {}
+    folders = {role: Path(name).expanduser() for role, name in names.items()}
+    return {role: folder_fingerprint(folder) for role, folder in folders.items() if folder.is_dir()}
+
+
+def sentence_encoder(settings: ModelSettings, language: str) -> str | None:
+    """The name that `model.text_encoder` stands for. `auto` makes no run need the network that would not otherwise."""
+    if settings.text_encoder != "auto":
+        return None if settings.text_encoder == "none" else settings.text_encoder
+    if not settings.is_pretrained or Path(settings.backbone).expanduser().is_dir():
+        return None
+    return _ENGLISH_ENCODER if language == "en" else _MULTILINGUAL_ENCODER
 
 
 def is_open_clip(folder: Path) -> bool:

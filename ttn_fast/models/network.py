@@ -1,6 +1,6 @@
 """What every network shares: the dense layers over pool5, and what training and embedding ask of it.
 
-A network computes in the type of its weights. Mixed precision lowers those; biases, norms and fc8 stay in float32.
+A network computes in the type of its weights. Mixed precision lowers those; biases, norms and heads stay in float32.
 """
 
 from abc import ABC, abstractmethod
@@ -12,15 +12,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ttn_fast.config.settings import ModelSettings, check_layer
+from ttn_fast.config.settings import JOINT, ModelSettings, check_layer
+from ttn_fast.errors import InputError
 from ttn_fast.kernels.bias_relu_pool_lrn import bias_relu_pool_lrn
 from ttn_fast.kernels.crop_flip_normalise import PACKED_CHANNELS, unpack
 from ttn_fast.kernels.dropout import dropout
 from ttn_fast.kernels.tensors import accumulator
+from ttn_fast.models.joint import JointHead, Texts
 from ttn_fast.models.losses import Loss
 from ttn_fast.storage.artefact import Artefact
 
 Trunk = Generator[tuple[str, Tensor], None, Tensor]  # yields the stages before pool5, and returns pool5
+HEADS_AND_BACKBONE = ("fc8.", "joint.", "backbone.")  # their weights stay in float32, and Muon leaves them to AdamW
 
 
 class Network(nn.Module, ABC):
@@ -30,16 +33,23 @@ class Network(nn.Module, ABC):
     """
 
     step: Tensor
+    joint: JointHead | None
     first_sample = 0  # this rank's place in the whole batch, which dropout draws by
 
     def __init__(self, settings: ModelSettings, outputs: int, seed: int, loss: Loss) -> None:
         super().__init__()
         self.settings, self.seed, self.loss = settings, seed, loss
+        self.joint = None
         # Dropout's clock. It advances by itself, so the network also trains in a user's own loop.
         self.register_buffer("step", torch.tensor(0, device="cpu"), persistent=False)
 
     @abstractmethod
     def trunk(self, images: Tensor) -> Trunk: ...
+
+    @property
+    def is_clip_like(self) -> bool:
+        """If so, pool5 lies in the space of a text tower."""
+        return False
 
     def fc6_input(self, pool5: Tensor) -> Tensor:
         return pool5.flatten(1).to(self.fc6.weight.dtype)
@@ -62,8 +72,25 @@ class Network(nn.Module, ABC):
         """`[n, 3, h, w]`, whichever form they came in."""
         return unpack(images, self.settings.crop_size) if images.shape[1] == PACKED_CHANNELS else images
 
-    def forward(self, images: Tensor) -> Tensor:
-        return next(values for name, values in self.stages(images) if name == "prob")
+    def forward(self, images: Tensor, texts: Texts | None = None) -> Any:
+        """With `texts`, also the joint head's logits for each pair of a picture and a text."""
+        found = {name: values for name, values in self.stages(images) if name in ("pool5", "prob")}
+        return found["prob"] if texts is None else (found["prob"], self.joint_logits(found["pool5"], texts))
+
+    def joint_logits(self, pool5: Tensor, texts: Texts) -> Tensor:
+        assert self.joint
+        x = self.joint_input(pool5)
+        if self.training and self.settings.is_pretrained and not self.is_clip_like:  # with it, the others underfit
+            x = dropout(x, self.settings.dropout, ~self.seed, self.step, self.first_sample)
+        return self.joint(x, texts)
+
+    def joint_input(self, pool5: Tensor) -> Tensor:
+        return accumulator(self.fc6_input(pool5))
+
+    def joint_vectors(self, pool5: Tensor) -> Tensor:
+        if not self.joint:
+            raise InputError("This network has no layer joint. Train it with --set model.joint=128.")
+        return self.joint.encode_image(self.joint_input(pool5))
 
     def features(self, images: Tensor, layer: str) -> Tensor:
         """`[n, d]` float32 activations, after ReLU. `prob` is the loss's activation of the logits."""
@@ -75,6 +102,8 @@ class Network(nn.Module, ABC):
         for name, values in self.stages(images):
             if name == "pool5" and "max5" in wanted:  # conv5's global maximum, as pool5's windows cover all of it
                 found["max5"] = values.amax((2, 3)).float()
+            if name == "pool5" and JOINT in wanted:
+                found[JOINT] = self.joint_vectors(values).float()
             if name in wanted:
                 found[name] = values.flatten(1).float()
             if len(found) == len(wanted):
@@ -85,7 +114,7 @@ class Network(nn.Module, ABC):
 
     def compute_in(self, dtype: torch.dtype) -> Self:
         for name, parameter in self.named_parameters():
-            if parameter.ndim > 1 and not name.startswith(("fc8.", "backbone.")):
+            if parameter.ndim > 1 and not name.startswith(HEADS_AND_BACKBONE):
                 parameter.data = parameter.data.to(dtype)
         return self
 

@@ -56,6 +56,8 @@ class TextTopicNet(nn.Module):
         self.fc6 = nn.Linear(config["fc6_inputs"], config["hidden"])
         self.fc7 = nn.Linear(config["hidden"], config["hidden"])
         self.fc8 = nn.Linear(config["hidden"], config["topics"])
+        if "joint" in config["outputs"]:
+            self.joint = nn.ModuleDict({"image": nn.Linear(config["fc6_inputs"], config["outputs"]["joint"])})
 
     def preprocess(self, image: Image.Image) -> Tensor:
         """uint8 `[side, side, 3]`, made as ttn-fast makes it."""
@@ -77,7 +79,7 @@ class TextTopicNet(nn.Module):
         return torch.from_numpy(np.array(Image.open(packed).resize((side, side), Image.Resampling.BICUBIC)))
 
     def forward(self, pixels: Tensor, layer: str = "prob") -> Tensor:
-        """`[n, d]` from pool5, fc6, fc7 or prob, or the `logits` to train on."""
+        """`[n, d]` from pool5, fc6, fc7, prob or joint, or the `logits` to train on."""
         return self.layers(pixels)[layer]
 
     def layers(self, pixels: Tensor) -> dict[str, Tensor]:
@@ -88,8 +90,8 @@ class TextTopicNet(nn.Module):
         rgb = pixels[:, crop, crop].permute(0, 3, 1, 2).to(self.fc8.weight.dtype)
         found = self._one_view(rgb)
         if self.config["average_flip"] and not self.training:
-            return {name: (found[name] + mirrored) / 2 for name, mirrored in self._one_view(rgb.flip(3)).items()}
-        return found
+            found = {name: (found[name] + mirrored) / 2 for name, mirrored in self._one_view(rgb.flip(3)).items()}
+        return {name: F.normalize(values) if name == "joint" else values for name, values in found.items()}
 
     def _one_view(self, rgb: Tensor) -> dict[str, Tensor]:
         if self.config["pretrained"]:
@@ -103,7 +105,11 @@ class TextTopicNet(nn.Module):
         logits = self.fc8(F.dropout(fc7, self.config["dropout"], self.training))
         # The sigmoids, scaled to sum to 1. Written so, it stays finite where they all underflow.
         prob = (-F.softplus(-logits)).softmax(1) if self.config["measure"] == "kl" else (logits / 2).tanh()
-        return {"pool5": pool5.flatten(1), "fc6": fc6, "fc7": fc7, "prob": prob, "logits": logits}
+        found = {"pool5": pool5.flatten(1), "fc6": fc6, "fc7": fc7, "prob": prob, "logits": logits}
+        if "joint" in self.config["outputs"]:
+            is_clip_like = self.config["pretrained"] and self.config["pretrained"].get("joint")
+            found["joint"] = F.normalize(self.joint["image"](F.normalize(pool5) if is_clip_like else x))
+        return found
 
     def _convolutions(self, x: Tensor) -> Tensor:
         pooled, plain = ([self.conv1], []) if self._is_short else ([self.conv1, self.conv2], [self.conv3])

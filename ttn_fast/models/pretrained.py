@@ -1,6 +1,7 @@
 """The dense layers of CaffeNet on a pretrained backbone, whose one vector an image stands as pool5."""
 
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,7 +13,8 @@ from ttn_fast.config.settings import ModelSettings
 from ttn_fast.kernels.crop_flip_normalise import MEAN_BGR
 from ttn_fast.kernels.tensors import accumulator
 from ttn_fast.models.backbones import published_backbone, stored_backbone
-from ttn_fast.models.losses import Loss
+from ttn_fast.models.joint import Texts
+from ttn_fast.models.losses import LOSSES, Loss
 from ttn_fast.models.network import Network, Trunk
 from ttn_fast.models.plain import Backbone
 from ttn_fast.storage.artefact import Artefact
@@ -30,8 +32,13 @@ class PretrainedNet(Network):
         super().__init__(settings, outputs, seed, loss)
         with torch.random.fork_rng(devices=[]):  # what its library draws must not change the dense layers' start
             self.backbone = backbone or published_backbone(settings)
-        self.add_dense_layers(self.backbone.description["width"], outputs)
+        if outputs:
+            self.add_dense_layers(self.backbone.description["width"], outputs)
         self._lowered: torch.dtype | None = None
+
+    @property
+    def is_clip_like(self) -> bool:
+        return self.backbone.description.get("joint", False)
 
     @classmethod
     def from_weights(cls, model: Artefact, weights: dict[str, Tensor], *arguments: Any) -> Self:
@@ -59,3 +66,22 @@ class PretrainedNet(Network):
     def fc6_input(self, pool5: Tensor) -> Tensor:
         """Backbones differ widely in scale."""
         return F.layer_norm(pool5, pool5.shape[1:]).to(self.fc6.weight.dtype)
+
+    def joint_input(self, pool5: Tensor) -> Tensor:
+        return F.normalize(pool5) if self.is_clip_like else F.layer_norm(pool5, pool5.shape[1:])
+
+
+class PublishedNet(PretrainedNet):
+    """A backbone alone. It has pool5 and, if it is CLIP-like, that vector at length 1 as `joint`."""
+
+    def __init__(self, settings: ModelSettings) -> None:
+        super().__init__(settings, 0, 0, LOSSES["sigmoid"], published_backbone(settings, called="The model"))
+
+    def forward(self, images: Tensor, texts: Texts | None = None) -> Tensor:
+        return self.features(images, "pool5")
+
+    def dense_stages(self, pool5: Tensor) -> Iterator[tuple[str, Tensor]]:
+        yield from ()
+
+    def joint_vectors(self, pool5: Tensor) -> Tensor:
+        return self.joint_input(pool5)

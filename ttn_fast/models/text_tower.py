@@ -23,6 +23,7 @@ from ttn_fast.models import hub
 from ttn_fast.models.backbones import building, library_version, rebuilding
 from ttn_fast.models.factory import save_tensors
 from ttn_fast.models.hub import read_config, refusing
+from ttn_fast.models.network import Network
 from ttn_fast.models.plain import open_clip_weights, transformers_config, transformers_model, without_code
 from ttn_fast.storage.artefact import Artefact, digest
 from ttn_fast.utils.files import PathLike, write_json
@@ -145,6 +146,17 @@ class TextTower:
 
 # Each of the next three gives a description and a tokenizer. A `pad_id` marks a tower that attends to its padding, as
 # SigLIP does, and so needs all of `max_length`.
+
+
+def choose_text_tower(network: Network, language: str) -> TextTower | None:
+    """For a joint head: a CLIP's own, or else the one that `model.text_encoder` asks for."""
+    settings = network.settings
+    if not network.is_clip_like:
+        name = hub.sentence_encoder(settings, language)
+        return TextTower.published(name) if name else None
+    if settings.text_encoder not in ("auto", "none"):
+        raise InputError(f"{settings.backbone} has its own text tower. Leave out model.text_encoder.")
+    return TextTower.published(settings.backbone, called="model.backbone")
 
 
 def _from_open_clip(folder: Path) -> tuple[dict[str, Any], str]:

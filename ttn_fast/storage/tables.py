@@ -64,11 +64,12 @@ class TableReader:
         """Those rows, reading only the groups that hold them."""
         found: dict[int, dict[str, Any]] = {}
         with _naming_damage(self._path):
-            for group, run in itertools.groupby(sorted(rows), lambda row: bisect.bisect(self._starts, row) - 1):
-                content, wanted = self._table.read_row_group(group, use_threads=False), list(run)
-                first = wanted[0] - self._starts[group]
-                between = content.slice(first, wanted[-1] - wanted[0] + 1).to_pylist()
-                found |= {row: between[row - wanted[0]] for row in wanted}
+            for group, own in itertools.groupby(sorted(rows), lambda row: bisect.bisect(self._starts, row) - 1):
+                content = self._table.read_row_group(group, use_threads=False)
+                for _, run in itertools.groupby(enumerate(own), lambda pair: pair[1] - pair[0]):  # of adjacent rows
+                    numbers = [row for _, row in run]
+                    values = content.slice(numbers[0] - self._starts[group], len(numbers)).to_pylist()
+                    found |= zip(numbers, values, strict=True)
         return [found[row] for row in rows]
 
 

@@ -28,11 +28,17 @@ def copy_text_model(targets: Artefact, folder: Path) -> None:
 
 
 def has_text(model: Artefact) -> bool:
-    """False for an imported MODEL."""
+    """Whether it has topics: false for an imported or a published model."""
     return _DESCRIPTION in model.files
 
 
 def require_text(model: Artefact) -> None:
+    if "published" in model.summary:
+        lacks = "topics" if model.settings["model.joint"] else "text side, so it searches only by --image"
+        name = model.summary["pretrained"]
+        raise InputError(
+            f"{name} has no {lacks}. To learn your articles, add --set model.backbone={name} to `ttn run`."
+        )
     if not has_text(model):
         raise InputError(
             f"{model.path} has no text side: it was imported from a .caffemodel, which holds no words or topic model. "
@@ -88,14 +94,18 @@ class TextModel:
 
     def embed_queries(self, texts: Sequence[str]) -> np.ndarray:
         """Unlike an article, a query with no known word is refused."""
-        for text in texts:
-            if not isinstance(text, str):
-                raise InputError(f"A text must be a string, not {type(text).__name__}: {text!r:.80}.")
-        batch = TextBatch(self.vocabulary.tokens(texts), texts, list(map(self.vocabulary.unknown, texts)))
-        for text, known, unknown in zip(texts, batch.tokens.lengths, batch.unknown, strict=True):
-            if not known and not any(map(self.encoder.can_embed, unknown)):
-                raise self._no_known_word(text)
-        return self.encoder.embed(batch)
+        require_strings(texts)
+        for text in itertools.filterfalse(self.can_embed, texts):
+            unknown = ", ".join(self.ignored(text)[:20])
+            cause = f"does not know {unknown}" if unknown else "ignores stop words, numbers and single letters"
+            raise InputError(f"No known word in {text[:80]!r}: the model {cause}. {self.advice()}")
+        return self.encoder.embed(
+            TextBatch(self.vocabulary.tokens(texts), texts, list(map(self.vocabulary.unknown, texts)))
+        )
+
+    def can_embed(self, query: str) -> bool:
+        has_known = len(self.vocabulary.tokens([query]).words) > 0
+        return has_known or any(map(self.encoder.can_embed, self.vocabulary.unknown(query)))
 
     def ignored(self, query: str) -> list[str]:
         """The query's words that the model does not know, stop words aside."""
@@ -124,14 +134,16 @@ class TextModel:
                 used.update(words)
         return examples[:count]
 
-    def _no_known_word(self, text: str) -> InputError:
-        unknown = ", ".join(self.ignored(text)[:20])
-        cause = f"does not know {unknown}" if unknown else "ignores stop words, numbers and single letters"
+    def advice(self) -> str:
+        """For a query with no known word."""
         examples = dict.fromkeys(self.topic_words(topic, 1)[0] for topic in range(min(8, self.encoder.dimensions)))
-        return InputError(
-            f"No known word in {text[:80]!r}: the model {cause}. "
-            f"Use words from its articles, such as {', '.join(examples)}."
-        )
+        return f"Use words from its articles, such as {', '.join(examples)}."
+
+
+def require_strings(texts: Iterable[object]) -> None:
+    for text in texts:
+        if not isinstance(text, str):
+            raise InputError(f"A text must be a string, not {type(text).__name__}: {text!r:.80}.")
 
 
 def warn_of_ignored(words: Sequence[str]) -> None:

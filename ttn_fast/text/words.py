@@ -18,8 +18,8 @@ from ttn_fast.text.tokens import Tokens
 from ttn_fast.utils.urls import without_urls as without_urls
 
 _ASCII_WORD = re.compile(r"[a-z]{2,}")
-_HAN = "\u3005\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U000323af"
-_HIRAGANA, _KATAKANA = "\u3041-\u3096\u309d-\u309f", "\u30a1-\u30fa\u30fc-\u30ff"
+HAN = "\u3005\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U000323af"
+HIRAGANA, KATAKANA = "\u3041-\u3096\u309d-\u309f", "\u30a1-\u30fa\u30fc-\u30ff"
 LONGEST_WORD = 64
 
 _LEMMATISER_CODES = {"bs": "hbs", "hr": "hbs", "sh": "hbs", "sr": "hbs", "no": "nb"}
@@ -39,10 +39,10 @@ def split_forms(text: str) -> list[str]:
         return _ASCII_WORD.findall(text.lower())
     text = text.encode(errors="replace").lower().decode()  # the ASCII letters only
     text = unicodedata.normalize("NFKC", text).replace("İ", "i").replace("i\u0307", "i")
-    return [form for han, word in _any_word().findall(text) for form in (_han_forms(han) if han else [word.lower()])]
+    return [form for han, word in _any_word().findall(text) for form in (han_forms(han) if han else [word.lower()])]
 
 
-def _han_forms(run: str) -> list[str]:
+def han_forms(run: str) -> list[str]:
     """Chinese characters have no spaces between words, and most words are one or two long: so each, and each pair."""
     return [*run, *(first + second for first, second in itertools.pairwise(run))]
 
@@ -51,8 +51,8 @@ def _han_forms(run: str) -> list[str]:
 def _any_word() -> re.Pattern[str]:
     """To `re`, a combining mark is no part of a word, which would cut Hindi at every vowel."""
     marks = "".join(char for char in map(chr, range(0x300, 0xFE00)) if unicodedata.category(char) in ("Mn", "Mc"))
-    letter = rf"[^\W\d_{_HAN}{_HIRAGANA}{_KATAKANA}]"
-    return re.compile(rf"([{_HAN}]+)|([{_HIRAGANA}]{{2,}}|[{_KATAKANA}]{{2,}}|{letter}(?:{letter}+|[{marks}])+)")
+    letter = rf"[^\W\d_{HAN}{HIRAGANA}{KATAKANA}]"
+    return re.compile(rf"([{HAN}]+)|([{HIRAGANA}]{{2,}}|[{KATAKANA}]{{2,}}|{letter}(?:{letter}+|[{marks}])+)")
 
 
 def lemma(form: str, language: str, stop_words: Set[str]) -> str | None:
@@ -76,6 +76,13 @@ def lemmatiser(language: str) -> Callable[[str], str]:
     find, code = DefaultStrategy().get_lemma, _LEMMATISER_CODES.get(language, language)
     spelt = str.capitalize if language in CAPITALISE_NOUNS else str
     return lambda form: find(spelt(form), code) or form
+
+
+def is_in_dictionary(form: str, language: str) -> bool:
+    from simplemma.strategies import DictionaryLookupStrategy
+
+    code = _LEMMATISER_CODES.get(language, language)
+    return has_lemmas(language) and DictionaryLookupStrategy().get_lemma(form, code) is not None
 
 
 def has_lemmas(language: str) -> bool:
@@ -142,6 +149,11 @@ class Vocabulary:
     def unknown(self, text: str) -> list[str]:
         """The forms that are neither known nor stop words, as often as they occur."""
         return [form for form in self._split(text) if form not in self.stop_words and self.number(form) is None]
+
+    def spellings(self, form: str) -> list[str]:
+        """The known forms with the same first letter."""
+        first, last = (bisect.bisect(self.forms, form[0] + end) for end in ("", "\U0010ffff"))
+        return [line.partition("\t")[0] for line in self.forms[first:last] if not line.endswith("\t-1")]
 
     def tokens(self, texts: Iterable[str]) -> Tokens:
         """For a few texts. `Tokeniser` gives the same for many."""

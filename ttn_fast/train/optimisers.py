@@ -14,7 +14,7 @@ from torch.optim.adamw import adamw
 from ttn_fast.config.settings import TrainSettings
 from ttn_fast.errors import InputError
 from ttn_fast.kernels.sgd_update import sgd_update
-from ttn_fast.models.network import Network
+from ttn_fast.models.network import HEADS_AND_BACKBONE, Network
 
 HOW_TO_BUILD_APEX = (
     "`APEX_CPP_EXT=1 APEX_CUDA_EXT=1 pip install --no-build-isolation .` in a clone of https://github.com/NVIDIA/apex"
@@ -26,6 +26,10 @@ class Optimiser(ABC):
 
     def __init__(self, network: Network, settings: TrainSettings, dtype: torch.dtype) -> None:
         self.settings = settings
+        self._shares = {
+            "backbone": settings.backbone_rate,
+            "joint": network.joint.share_of_rate if network.joint else 1,
+        }
         self.weights = {name: weight.data for name, weight in network.named_parameters() if weight.requires_grad}
         self.frozen = {name: weight.data for name, weight in network.named_parameters() if not weight.requires_grad}
         lowered = dict(network.compute_in(dtype).named_parameters())
@@ -33,7 +37,7 @@ class Optimiser(ABC):
         self.state = {f"{name}/velocity": torch.zeros_like(weight) for name, weight in self.weights.items()}
 
     def share_of_rate(self, name: str) -> float:
-        return self.settings.backbone_rate if name.startswith("backbone.") else 1
+        return self._shares.get(name.partition(".")[0], 1)
 
     @abstractmethod
     def update(self, gradients: dict[str, Tensor], rate: Tensor, unscale: Tensor | None = None) -> None:
@@ -119,7 +123,7 @@ class Muon(Optimiser):
         self._hidden: list[str] = []
         self._rest: dict[float, list[str]] = {}  # by their share of the rate
         for name, weight in self.weights.items():
-            if weight.ndim > 1 and not name.startswith(("fc8.", "backbone.")):
+            if weight.ndim > 1 and not name.startswith(HEADS_AND_BACKBONE):
                 self._hidden.append(name)
                 continue
             self._rest.setdefault(self.share_of_rate(name), []).append(name)

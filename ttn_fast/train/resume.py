@@ -36,8 +36,8 @@ class RunPlan(Plan):
 
     def differences(self, earlier: Plan) -> list[str]:
         settings, inputs = earlier.settings, {"corpus": self.earlier_corpus or self.inputs["corpus"]} | earlier.inputs
-        if "backbone" in self.inputs and "backbone" in inputs:  # a folder counts by its files, wherever it lies
-            settings = settings | {"model.backbone": self.settings["model.backbone"]}
+        for folder in {"backbone", "text_encoder"} & self.inputs.keys() & inputs.keys():
+            settings = settings | {f"model.{folder}": self.settings[f"model.{folder}"]}  # it counts by its files
         return super().differences(Plan(settings, inputs))
 
 
@@ -48,10 +48,12 @@ def corpus_of(model: Artefact | None) -> str:
     return ""
 
 
-def started_recipe(folder: Path) -> str | None:
-    with suppress(InputError):  # a finished run needs no record, and `continues` names the damage
-        return _stored(folder).get("recipe")
-    return None
+def started(folder: Path) -> tuple[str | None, dict[str, Any]]:
+    """The recipe of the run in that folder, and its settings but for those that are free to change."""
+    with suppress(InputError, OSError):  # a finished run needs no record, and `continues` names the damage
+        record = _stored(folder)
+        return record.get("recipe"), record.get("settings") or Artefact.read_manifest(folder).settings
+    return None, {}
 
 
 def continues(output: Output, plan: Plan, has_checkpoint: bool) -> bool:

@@ -1,24 +1,28 @@
 """`ttn train`: from a run's settings to its trainer, and from that to a published MODEL."""
 
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, Self
 
 import numpy as np
 import torch
 
 from ttn_fast.config.settings import FeedSettings, ModelSettings, TrainSettings
-from ttn_fast.data.feature_cache import FeatureLoader, choose_feature_loader
+from ttn_fast.data.feature_cache import FEATURES, FeatureLoader, choose_feature_loader, remove_others
 from ttn_fast.data.loaders import Loader, choose_loader
+from ttn_fast.data.passages import Passages
 from ttn_fast.data.sampler import Sampler, split
 from ttn_fast.errors import InputError
 from ttn_fast.kernels.tensors import describe_operators
-from ttn_fast.models.factory import new_network, save_network, save_trained_on
+from ttn_fast.models.factory import add_joint_head, new_network, save_network, save_trained_on
 from ttn_fast.models.hub import local_fingerprint
 from ttn_fast.models.losses import choose_loss
+from ttn_fast.models.network import Network
 from ttn_fast.models.pretrained import PretrainedNet
+from ttn_fast.models.text_tower import choose_text_tower
 from ttn_fast.storage.output import Output, Plan, open_output
 from ttn_fast.text.targets import Targets
 from ttn_fast.text.text_model import copy_text_model
@@ -122,11 +126,29 @@ class TopicTrainer(Trainer):
             loader, self._loader = choose_feature_loader(config.feed, targets.corpus, network, device, dtype, folder)
         else:
             loader, self._loader = config.loader(context.world_size)
-        self.task = TopicTask(targets, loader, config.sampler(), held_out, settings.mixup, context, device)
+        passages = self._passages(network, dtype, folder if context.is_primary else None) if model.joint else None
+        self.task = TopicTask(targets, loader, config.sampler(), held_out, settings.mixup, context, device, passages)
         super().__init__(network, settings, device, dtype, context)
+
+    def _passages(self, network: Network, dtype: torch.dtype, folder: Path | None) -> Passages:
+        """The joint head's texts. They decide its size, so this also gives the network that head."""
+        targets, language = self.config.targets, self.config.targets.artefact.settings["topics.language"]
+        passages = Passages(targets.corpus, language, tower := choose_text_tower(network, language))
+        if tower:
+            tower.to(self.config.device)
+            with nullcontext(folder) if folder else TemporaryDirectory() as kept:
+                passages.embed(Path(kept, FEATURES), dtype)
+            tower.to("cpu")
+        add_joint_head(network, len(passages.tf_idf.idf), tower.width if tower else 0)
+        return passages
 
     def summary(self) -> dict[str, Any]:
         (images, held_out), targets = map(len, self.config.images), self.config.targets
+        model, tower = self.config.model, self.task.passages and self.task.passages.tower
+        published = {
+            "pretrained": model.is_pretrained and model.backbone,
+            "text_encoder": tower and tower.description["name"],
+        }
         return {
             "recipe": self.config.recipe,
             "precision": self._precision,
@@ -135,7 +157,7 @@ class TopicTrainer(Trainer):
             "images": images,
             "images_held_out": held_out,
             "images_without_known_words": int((~targets.has_words)[targets.corpus.article_of_image].sum()),
-        } | ({"pretrained": model.backbone} if (model := self.config.model).is_pretrained else {})
+        } | {key: name for key, name in published.items() if name}
 
     def describe(self) -> str:
         config, facts, device, done = self.config, self.summary(), self.device, int(self.network.step)
@@ -146,6 +168,9 @@ class TopicTrainer(Trainer):
         if config.model.is_pretrained:
             how = "fine-tuned" if config.model.finetune else "frozen"
             lines.append(f"Backbone: {config.model.backbone}, pretrained and {how}.")
+        if passages := self.task.passages:
+            tower = f", and the frozen text encoder of {facts['text_encoder']}" if passages.tower else ""
+            lines.append(f"Joint head: {len(passages.tf_idf.idf):,} words{tower}.")
         if device.type == "cuda":
             graph = f"off ({self.why_eager})" if self.why_eager else "on"
             lines.append(f"Operators: {describe_operators(device)}. CUDA graph: {graph}.")
@@ -201,6 +226,8 @@ class _ModelFolder:
         elif saved := self.checkpoints.newest():
             trainer.load_state_dict(saved)
         resume.record(folder, self._plan, self._config.recipe)
+        if trainer.network.joint and trainer.network.is_clip_like and not trainer.network.step:
+            trainer.task.calibrate(trainer.network)
         self.metrics = self._files.enter_context(Metrics(folder, int(trainer.network.step)))
 
     def publish(self, trainer: TopicTrainer) -> dict[str, Any]:
@@ -208,10 +235,12 @@ class _ModelFolder:
         staging = self.output.staging
         save_network(trainer.network, trainer.weights(), staging)
         copy_text_model(self._config.targets.artefact, staging)
+        if passages := trainer.task.passages:
+            passages.save(staging)
         save_trained_on(self._config.targets.corpus, self._config.images[0], staging)
         summary = {"steps": self._config.steps, **self.metrics.summary(), **trainer.summary()}
         finished = self.output.publish(self._plan, summary)
         self.checkpoints.keep_newest(1)  # from which `train.steps` can be raised
-        if isinstance(trainer.task.loader, FeatureLoader):
-            trainer.task.loader.remove_others()
+        if isinstance(loader := trainer.task.loader, FeatureLoader):
+            remove_others(self.output.path, [loader.file.path, passages.cache if passages else None])
         return finished.summary

@@ -1,23 +1,29 @@
 """What a run learns: its batches and their loss. The trainer knows nothing else about it."""
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ttn_fast.data.loaders import Loaded, Loader, with_targets
-from ttn_fast.data.sampler import Sampler, Samples, in_order, mixup_weight
+from ttn_fast.data.passages import Passages
+from ttn_fast.data.sampler import Sampler, Samples, centre_crops, mixup_weight
+from ttn_fast.kernels.sigmoid_cross_entropy import sigmoid_cross_entropy
+from ttn_fast.models.joint import Texts
 from ttn_fast.models.losses import Loss
 from ttn_fast.models.network import Network
 from ttn_fast.text.targets import Targets
 from ttn_fast.train.distributed import SINGLE_PROCESS, DistributedContext
 
-Forward = Callable[..., Tensor]
+Forward = Callable[..., Any]
+
+_JOINT_WEIGHT = 3.0  # beside the topics' 1. It improves the topics too
+_PICTURES_AT_ONCE = 64
 
 
 class Task(Protocol):
@@ -29,15 +35,40 @@ class Task(Protocol):
 
 
 def topic_loss(loss: Loss, network: Forward, images: Tensor, targets: Tensor, mixup: Tensor | None = None) -> Tensor:
-    """With `mixup`, each sample takes that share of the one before it, and the first is there only to be mixed in."""
-    if mixup is not None:
-        images, targets = (batch[1:].lerp(batch[:-1], mixup.to(batch.dtype)) for batch in (images, targets))
+    images, targets = _mixed(mixup, images, targets)
     return loss.function(network(images), targets)
+
+
+def topic_and_joint_loss(loss: Loss, network: Forward, *batch: Tensor) -> Tensor:
+    """It has the gradient of both losses and the value of the topics', so that every run's `loss` means the same."""
+    topics, joint = _both_losses(loss, network, *batch)
+    return topics + _JOINT_WEIGHT * (joint - joint.detach())
+
+
+def _both_losses(
+    loss: Loss,
+    network: Forward,
+    images: Tensor,
+    targets: Tensor,
+    matches: Tensor,
+    words: Tensor,
+    weights: Tensor,
+    tower: Tensor,
+    mixup: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    images, targets, matches = _mixed(mixup, images, targets, matches)
+    logits, joint_logits = network(images, Texts(words, weights, tower))
+    return loss.function(logits, targets), sigmoid_cross_entropy(joint_logits, matches)
+
+
+def _mixed(mixup: Tensor | None, *batches: Tensor) -> list[Tensor]:
+    """With `mixup`, each sample takes that share of the one before it, and the first is there only to be mixed in."""
+    return [batch if mixup is None else batch[1:].lerp(batch[:-1], mixup.to(batch.dtype)) for batch in batches]
 
 
 @dataclass(frozen=True)
 class TopicTask:
-    """Batches for `topic_loss`."""
+    """Batches for `topic_loss`, or with `passages` for `topic_and_joint_loss`."""
 
     targets: Targets
     loader: Loader
@@ -46,38 +77,63 @@ class TopicTask:
     mixup: bool
     context: DistributedContext = SINGLE_PROCESS
     device: torch.device = torch.device("cpu")  # noqa: RUF009  (it cannot change)
+    passages: Passages | None = None
 
     def batches(self, start: int) -> Generator[tuple[Tensor, ...], None, None]:
         local = self.context.local_slice(self.sampler.batch_size)
         places = np.arange(local.start - self.mixup, local.stop)  # place -1 is the batch's last
-        own = (Samples(samples.ids[places], samples.crops[places]) for samples in self.sampler.starting_at(start))
+        own = (self._own(whole, places, step) for step, whole in enumerate(self.sampler.starting_at(start), start))
         self._held_out_loader  # noqa: B018  (ready now, or a step would wait for it)
-        return self._mixed(with_targets(self.loader, own, self.targets, self.device), start)
+        return self._with_mixup(with_targets(self.loader, own, self.targets, self.device), start)
 
     def evaluate(self, network: Network) -> dict[str, float]:
         if not len(self.held_out):
             return {}
-        size = -(-self.sampler.batch_size // self.context.world_size)
-        own = in_order(self._own_held_out, size, self.sampler.model)
-        loaded = with_targets(self._held_out_loader, own, self.targets, self.device)
-        losses = [
-            len(images) * topic_loss(network.loss, network, images, samples.targets) for samples, images in loaded
-        ]
-        (total,) = self.context.sum([torch.stack(losses).sum().item() if losses else 0])
-        return {"held_out_loss": total / len(self.held_out)}
+        names = ["held_out_loss", *["held_out_joint_loss"] * bool(self.passages)]
+        totals = torch.zeros(len(names), device=self.device)
+        for samples, images in with_targets(self._held_out_loader, self._held_out_batches(), self.targets, self.device):
+            batch: Any = network.loss, network, images, samples.targets, *samples.texts
+            totals += len(images) * torch.stack(_both_losses(*batch) if self.passages else [topic_loss(*batch)])
+        sums = self.context.sum(totals.tolist())
+        return {name: total / len(self.held_out) for name, total in zip(names, sums, strict=True)}
 
-    @property
-    def _own_held_out(self) -> np.ndarray:
-        return self.held_out[self.context.local_slice(len(self.held_out))]
+    @torch.no_grad()
+    def calibrate(self, network: Network) -> None:
+        """Fit the joint head's bias to the whole first batch."""
+        assert network.joint
+        first = self._own(self.sampler.at(0), np.arange(self.sampler.batch_size), step=0)
+        ((samples, images),) = with_targets(self.loader, [first], self.targets, self.device)
+        pool5 = torch.cat([network.features(some, "pool5") for some in images.split(_PICTURES_AT_ONCE)])
+        network.joint.calibrate(network.joint_logits(pool5, Texts(*samples.texts[1:])))
+
+    def _own(self, whole: Samples, places: np.ndarray, step: int) -> Samples:
+        """This rank's pictures of a batch, with the texts of all of it."""
+        own = Samples(whole.ids[places], whole.crops[places])
+        if not self.passages:
+            return own
+        drawn = self.passages.draw(whole.ids, self.sampler.seed, step)
+        return own._replace(texts=(self.passages.matches(own.ids, drawn), *self.passages.texts(drawn)))
+
+    def _held_out_batches(self) -> Iterator[Samples]:
+        for whole, places in self._held_out_places():
+            yield self._own(Samples(whole, centre_crops(len(whole), self.sampler.model)), places, step=0)
+
+    def _held_out_places(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Each batch of the held-out images in which this rank has a share, and that share."""
+        for start in range(0, len(self.held_out), self.sampler.batch_size):
+            whole = self.held_out[start : start + self.sampler.batch_size]
+            if len(places := np.arange(len(whole))[self.context.local_slice(len(whole))]):
+                yield whole, places
 
     @cached_property
     def _held_out_loader(self) -> Loader:
-        return self.loader.keeping(self._own_held_out) if len(self.held_out) else self.loader
+        own = [whole[places] for whole, places in self._held_out_places()]
+        return self.loader.keeping(np.concatenate(own)) if own else self.loader
 
-    def _mixed(self, loaded: Loaded, start: int) -> Generator[tuple[Tensor, ...], None, None]:
+    def _with_mixup(self, loaded: Loaded, start: int) -> Generator[tuple[Tensor, ...], None, None]:
         with closing(loaded):
             for step, (samples, images) in enumerate(loaded, start + 1):
-                batch = [images, samples.targets]
+                batch = [images, samples.targets, *samples.texts]
                 if self.mixup:
                     batch.append(images.new_full((), mixup_weight(self.sampler.seed, step), dtype=torch.float32))
                 yield tuple(batch)

@@ -26,7 +26,7 @@ from ttn_fast.train.cuda_graph import Graphed, why_eager
 from ttn_fast.train.distributed import SINGLE_PROCESS, DistributedContext
 from ttn_fast.train.metrics import Meter, MetricLogger
 from ttn_fast.train.optimisers import OPTIMISERS
-from ttn_fast.train.task import Forward, Task, topic_loss
+from ttn_fast.train.task import Forward, Task, topic_and_joint_loss, topic_loss
 from ttn_fast.utils.log import Progress, logger
 
 _STEPS_BETWEEN_GPU_SYNCS = 20  # reading a loss waits for all the work queued there
@@ -47,7 +47,7 @@ class Trainer:
         loss: Callable[..., Tensor] | None = None,
     ) -> None:
         self.network, self.settings, self.device, self.context = network.to(device).train(), settings, device, context
-        self.loss = loss or partial(topic_loss, network.loss)
+        self.loss = loss or partial(topic_and_joint_loss if network.joint else topic_loss, network.loss)
         self.optimiser = OPTIMISERS[settings.optimizer](network, settings, dtype)
         self._learning_rate = torch.zeros((), device="cpu" if self.optimiser.reads_rate else device)
         self._loss_scale, self._scales_loss = torch.tensor(_FIRST_LOSS_SCALE, device=device), dtype == torch.float16

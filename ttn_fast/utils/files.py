@@ -138,7 +138,18 @@ def storable(text: str) -> str:
 
 MARKER = ".ttn-output"  # in every folder that ttn-fast writes, from the first moment
 REPORT = "report.html"
-_OUTPUT_SUFFIXES = {".bin", ".damaged", ".json", ".jsonl", ".npy", ".npz", ".parquet", ".safetensors", ".ttn"}
+_WORD_SUFFIXES = {".fast", ".fieldnorm", ".idx", ".pos", ".store", ".term"}  # tantivy's
+_OUTPUT_SUFFIXES = _WORD_SUFFIXES | {
+    ".bin",
+    ".damaged",
+    ".json",
+    ".jsonl",
+    ".npy",
+    ".npz",
+    ".parquet",
+    ".safetensors",
+    ".ttn",
+}
 _OUTPUT_NAMES = {"forms.tsv", "words.txt", "profile.png", "profile.txt", REPORT}  # users' files share these suffixes
 
 

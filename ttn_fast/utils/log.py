@@ -4,9 +4,11 @@ import logging
 import re
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Self
+from typing import Self, TypeVar
+
+T = TypeVar("T")
 
 _SECONDS_BETWEEN_LINES = 15
 
@@ -82,6 +84,11 @@ class Progress:
         elif time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
             self._last_line = time.monotonic()
             logger.info(f"{self._label}: {self._status()}")
+
+    def counting(self, items: Iterable[T]) -> Iterator[T]:
+        for item in items:
+            yield item
+            self.advance()
 
     def _status(self) -> str:
         if not self._total:

@@ -17,6 +17,7 @@ from torch.profiler import ProfilerActivity
 from torch.utils.flop_counter import FlopCounterMode
 
 from ttn_fast.apps.profile.trials import seconds_per_call
+from ttn_fast.models.joint import Texts
 from ttn_fast.train.run import TopicTrainer
 
 _Mark = Callable[[str, str], None]  # a layer's forward or backward pass has just been queued
@@ -67,17 +68,17 @@ def _pass(trainer: TopicTrainer, batch: tuple[Tensor, ...], names: list[str], ma
     """A step taken apart. The gradient of one layer's output is ready when the next layer's backward pass ends."""
     learning: list[str] = []
 
-    def forward(images: Tensor) -> Tensor:
-        mark("mixup" if len(batch) > 2 else "", "forward")
-        stages = trainer.network.stages(images)
+    def forward(images: Tensor, texts: Texts | None = None) -> Any:
+        mark("mixup" if trainer.task.mixup else "", "forward")
+        stages, outputs = trainer.network.stages(images), {}
         for place, name in enumerate(names):
             with _span(name, trainer):
-                _, output = next(stages)
+                outputs[name] = output = next(stages)[1]
             mark(name, "forward")
             if output.requires_grad:
                 output.register_hook(lambda _, later=[*names, "loss"][place + 1]: mark(later, "backward"))
                 learning.append(name)
-        return output
+        return output if texts is None else (output, trainer.network.joint_logits(outputs["pool5"], texts))
 
     mark("", "")
     loss = trainer.loss(forward, *batch)

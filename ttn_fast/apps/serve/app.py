@@ -57,7 +57,7 @@ def new_app(answers: Answers, host_names: Iterable[str]) -> ASGIApp:
         if ("text" in request.query_params) == ("row" in request.query_params):
             raise InputError("Give exactly one of text and row, or POST a picture.")
         if "text" in request.query_params:
-            return JSONResponse(answers.described(searcher.by_text(**_parameters(request, "text", "k", "find"))))
+            return JSONResponse(answers.described(searcher.by_text(**_parameters(request, "text", "k", "find", "by"))))
         asked = _parameters(request, "row", "of", "k", "find", "layer")
         answer = searcher.by_row(**asked)
         return JSONResponse(answers.described(answer, *index.rows([asked["row"]], asked.get("of", "images"))))

@@ -2,7 +2,8 @@
 // unless it is a file. Whatever comes from the index goes into the page as text, never as markup.
 
 const PAGE = 24;
-const PARAMETERS = ["text", "row", "of", "find", "layer"];
+const PARAMETERS = ["text", "row", "of", "find", "layer", "by"];
+const MEASURES = { kl: "KL divergence", cosine: "1 − cosine", fused: "By words and model", bm25: "By words" };
 
 const $ = (selector, within = document) => within.querySelector(selector);
 const copy = (template) => $(template).content.firstElementChild.cloneNode(true);
@@ -92,11 +93,12 @@ function card(row, kind, measure) {
   fill($("h3 a", item), title);
   if (!row.title) $("h3 a", item).title = row.name;
   linkOut($("h3 a", item), row.url);
+  fill($(".text", item), kind === "images" ? row.caption?.split("\n")[0] : row.excerpt);
   fill($(".artist", item), row.artist);
   fill($(".licence", item), row.license);
   $(".source", item).hidden = !linkOut($(".source", item), row.image_url);
   fill($("data", item), row.distance?.toFixed(2));
-  $("data", item).title = { kl: "KL divergence", cosine: "1 − cosine" }[measure] ?? measure;
+  $("data", item).title = MEASURES[measure] ?? measure;
   if (kind === "articles") {
     $(".picture", item).remove();
     linkIn($(".illustrate", item), { row: row.row, of: "articles" });
@@ -120,7 +122,7 @@ function topicBar({ topic, weight, words }) {
 }
 
 function drawQuery(about) {
-  $("#query").hidden = !about;
+  $("#query").hidden = $("#suggestion").hidden = !about;
   if (!about) return;
   const picture = $("#query-picture");
   const isOwnPicture = about.row !== undefined && query.of !== "articles";
@@ -133,6 +135,8 @@ function drawQuery(about) {
   if (about.time !== undefined) fill($(".artist", item), `at ${clock(about.time)}`);
   if (about.ignored.length) fill($(".artist", item), `Ignored as unknown: ${about.ignored.join(", ")}`);
   $("#query-caption").replaceChildren($(".caption", item));
+  $("#suggestion").hidden = !about.suggestion;
+  $("#suggestion").replaceChildren(...(about.suggestion ? ["Did you mean", chip(about.suggestion)] : []));
 
   $("#meaning").hidden = !about.topics.length && !about.words.length;
   $("#meaning h2").textContent = about.topics.length ? "Its topics" : "Its nearest words (this model has no topics)";

@@ -1,0 +1,1 @@
+"""Keyword search: BM25 over an index's captions, titles and articles, through tantivy."""

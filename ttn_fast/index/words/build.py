@@ -1,0 +1,65 @@
+"""Writing an INDEX's words, from its table of images and from its corpora's articles."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from ttn_fast.corpus.store import Corpus
+from ttn_fast.index.words.keywords import ARTICLE_OF_IMAGE, FIELDS
+from ttn_fast.index.words.store import write_documents
+from ttn_fast.sources.columns import names_a_picture
+from ttn_fast.storage.arrays import ArrayWriter
+from ttn_fast.storage.artefact import Artefact
+from ttn_fast.storage.tables import read_rows
+from ttn_fast.text.text_model import TextModel, has_text
+from ttn_fast.text.words import likelier_language
+from ttn_fast.utils.log import Progress
+from ttn_fast.utils.parallel import batched
+
+
+def image_texts(folder: Path) -> Iterator[dict[str, str]]:
+    """The fields of each row of the index in `folder`. A corpus's titles are indexed with its articles."""
+    for row in read_rows(folder / "images.parquet", ["caption", "title", "corpus"]):
+        yield {"caption": row["caption"], "title": "" if row["corpus"] else row["title"]}
+
+
+def language_of(model: Artefact, corpora: Sequence[Corpus], folder: Path) -> str:
+    """That of the model's topics. A model without any leaves it to the texts."""
+    if has_text(model):
+        return TextModel.of(model).vocabulary.language
+    captions = filter(None, (texts["caption"] for texts in image_texts(folder)))
+    return likelier_language(itertools.chain(*(corpus.texts() for corpus in corpora), captions), "en") or "en"
+
+
+def index_images(folder: Path, corpora: Sequence[Corpus], rows: int, language: str) -> None:
+    """Articles are numbered through all the `corpora`, in order."""
+    with Progress("captions", rows) as progress:
+        write_documents(
+            folder / "words-images", FIELDS["images"], progress.counting(image_texts(folder)), rows, language
+        )
+    firsts = itertools.accumulate((corpus.article_count for corpus in corpora), initial=0)
+    by_stamp = {corpus.artefact.fingerprint: (first, corpus) for first, corpus in zip(firsts, corpora, strict=False)}
+
+    def article(row: dict) -> int:
+        if not row["corpus"]:
+            return -1
+        first, corpus = by_stamp[row["stamp"]]
+        return first + corpus.article_of_image.item(row["place"])
+
+    with ArrayWriter(folder / ARTICLE_OF_IMAGE, np.int32) as articles:
+        for batch in batched(read_rows(folder / "images.parquet", ["corpus", "stamp", "place"]), 4096):
+            articles.add(list(map(article, batch)))
+
+
+def index_articles(folder: Path, corpora: Sequence[Corpus], language: str) -> None:
+    articles = (article for corpus in corpora for article in corpus.articles("name", "text"))
+    with Progress("articles' words", count := sum(corpus.article_count for corpus in corpora)) as progress:
+        texts = ({"title": _title(article), "text": article["text"]} for article in progress.counting(articles))
+        write_documents(folder / "words-articles", FIELDS["articles"], texts, count, language)
+
+
+def _title(article: dict[str, str]) -> str:
+    """An article without a title is named after its picture. That name has words, but its folder and suffix none."""
+    return Path(article["name"]).stem if names_a_picture(article["name"]) else article["name"]

@@ -1,0 +1,116 @@
+"""One tantivy index as flat files of an INDEX: `<stem>.json`, and `<stem>-<segment>.<part>`.
+
+tantivy wants a folder that it may write locks into, and names its segments at random. So the files are stored under
+names that follow from their content, and opened through links in a temporary folder.
+"""
+
+import json
+import uuid
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+import tantivy
+
+from ttn_fast.errors import InputError
+from ttn_fast.index.words.terms import analyzers, prepared
+from ttn_fast.storage.artefact import Artefact
+from ttn_fast.storage.checksums import content_hash
+from ttn_fast.utils.parallel import thread_count
+
+_HEAP_BYTES, _QUEUED_CHARACTERS = 2**26, 2**26  # for each thread. Past either, a segment goes to disk
+_FOR_MORE_THREADS, _MOST_THREADS = 50_000, 8  # fewer documents take one thread, which writes the same bytes each time
+
+
+def write_documents(
+    stem: Path, fields: Iterable[str], documents: Iterable[Mapping[str, str]], count: int, language: str
+) -> None:
+    """The `count` documents are numbered in the order that they come."""
+    threads = 1 if count < _FOR_MORE_THREADS else min(thread_count(), _MOST_THREADS)
+    schema = tantivy.SchemaBuilder().add_unsigned_field("number", indexed=True, fast=True)
+    names = [(f"{field}_{kind}", field, kind) for field in fields for kind in analyzers(language)]
+    for name, _, kind in names:
+        schema.add_text_field(name, tokenizer_name=kind, index_option="freq")
+    with TemporaryDirectory(dir=stem.parent) as folder:
+        index = tantivy.Index(schema.build(), folder)
+        for kind, analyzer in analyzers(language).items():
+            index.register_tokenizer(kind, analyzer)
+        index.config_reader("manual")
+        with index.writer(threads * _HEAP_BYTES, threads) as writer:
+            queued = 0
+            for number, texts in enumerate(documents):
+                if texts := {field: prepared(text) for field, text in texts.items() if text}:
+                    document = tantivy.Document()
+                    document.add_unsigned("number", number)
+                    for name, field, _ in names:
+                        document.add_text(name, texts.get(field, ""))
+                    writer.add_document(document)
+                    queued += sum(map(len, texts.values()))
+                if queued > threads * _QUEUED_CHARACTERS:  # its queue holds 10,000 documents, however long they are
+                    writer.commit()
+                    queued = 0
+        _flatten(Path(folder), stem)
+
+
+def _flatten(folder: Path, stem: Path) -> None:
+    meta = json.loads((folder / "meta.json").read_bytes())
+    meta["segments"].sort(key=lambda segment: content_hash(folder / f"{uuid.UUID(segment['segment_id']).hex}.fast"))
+    for number, segment in enumerate(meta["segments"]):
+        for file in folder.glob(f"{uuid.UUID(segment['segment_id']).hex}.*"):
+            file.rename(f"{stem}-{number:05}{file.suffix}")
+        segment["segment_id"] = str(uuid.UUID(int=number))
+    Path(f"{stem}.json").write_text(json.dumps(meta))
+
+
+class Documents:
+    """An open tantivy index. Its files stay mapped, and their checksums are verified on first use."""
+
+    def __init__(self, index: Artefact, stem: str) -> None:
+        self._index, names = index, [name for name in index.files if name.startswith(f"{stem}-")]
+        self._maps = {name: np.memmap(index.file(name), mode="r") for name in names}
+        with TemporaryDirectory(prefix="ttn-words-") as folder:
+            Path(folder, "meta.json").write_bytes(index.load(f"{stem}.json", Path.read_bytes))
+            for name in names:
+                number, part = name.removeprefix(f"{stem}-").split(".")
+                Path(folder, f"{uuid.UUID(int=int(number)).hex}.{part}").symlink_to(index.file(name).absolute())
+            try:
+                opened = tantivy.Index.open(folder)
+                opened.config_reader("manual")
+            except ValueError as error:
+                self._check()
+                raise InputError(f"tantivy cannot open the words of {index.path}: {error}. Embed it anew.") from None
+            self._schema, self._unchecked = opened.schema, opened.searcher()
+
+    def __len__(self) -> int:
+        return self._unchecked.num_docs
+
+    def frequency(self, field: str, term: str) -> int:
+        """How many documents have that term."""
+        return self._searcher.doc_freq(field, term)
+
+    def commonest(self, field: str, prefix: str, count: int) -> list[tuple[str, int]]:
+        """The terms that start so, with their frequencies."""
+        return self._searcher.terms_with_prefix(field, prefix, limit=count)
+
+    def search(self, terms: Mapping[tuple[str, str], float], count: int, among: Sequence[int] = ()) -> dict[int, float]:
+        """The BM25 of the best `count` documents, by number. `terms` gives a weight to each pair of field and term."""
+        Query, Occur = tantivy.Query, tantivy.Occur
+        weighted = (Query.boost_query(Query.term_query(self._schema, *term, "freq"), terms[term]) for term in terms)
+        query = Query.boolean_query([(Occur.Should, term) for term in weighted])
+        if len(among):
+            chosen = Query.const_score_query(Query.term_set_query(self._schema, "number", among), 0)
+            query = Query.boolean_query([(Occur.Must, chosen), (Occur.Must, query)])
+        hits = self._searcher.search(query, max(min(count, len(self)), 1), count=False).hits
+        numbers: list = self._searcher.fast_field_values("number", [address for _, address in hits])
+        return {number: score for number, (score, _) in zip(numbers, hits, strict=True)}
+
+    @cached_property
+    def _searcher(self) -> tantivy.Searcher:
+        self._check()
+        return self._unchecked
+
+    def _check(self) -> None:
+        for name, content in self._maps.items():
+            self._index.check_content(name, content.data)
