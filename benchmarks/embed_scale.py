@@ -1,12 +1,10 @@
-"""`ttn embed` and search at scale. Each measurement adds its part to the record.
+"""`ttn embed` at scale. Each measurement adds its part to the record.
 
     python benchmarks/embed_scale.py memory MODEL PHOTOGRAPHS --work DIR [--out benchmarks/results/embed_scale.json]
     python benchmarks/embed_scale.py resume MODEL PHOTOGRAPHS --work DIR
-    python benchmarks/embed_scale.py serve  MODEL PHOTOGRAPHS --work DIR
 
 memory  The peak of embedding 5,000 and 50,000 distinct crops. A small MODEL shows growth best.
 resume  The 50,000 again, killed when half are done. Is every file of the index the same?
-serve   Text queries over HTTP to `ttn serve` on 4.2M rows: the photographs' own vectors, each copy with its own noise.
 """
 
 import argparse
@@ -21,23 +19,18 @@ import time
 from pathlib import Path
 from typing import Any
 
-import httpx
 import numpy as np
-import psutil
 import pyarrow.parquet as pq
 from PIL import Image
 from scale import measure
 
 import ttn_fast
-from ttn_fast.index.build import Options
-from ttn_fast.index.format import INPUTS, CollectionWriter, Vectors
+from ttn_fast.index.format import INPUTS, Vectors
 from ttn_fast.storage.artefact import Artefact
-from ttn_fast.storage.output import Plan, open_output
-from ttn_fast.text.text_model import TextModel
 from ttn_fast.utils.parallel import thread_count
 
 TTN = [sys.executable, "-m", "ttn_fast"]
-FEW, MANY, ROWS, QUERIES, CHECKED = 5_000, 50_000, 4_200_000, 200, 10
+FEW, MANY = 5_000, 50_000
 PHOTOGRAPHS = 1_000
 
 
@@ -100,76 +93,17 @@ def resume(model: Path, photographs: list[Path], work: Path) -> dict[str, Any]:
     }
 
 
-def large_index(model: Path, photographs: list[Path], work: Path) -> Path:
-    plan = Plan(Options().settings, {"model": Artefact.open(model, "model").fingerprint}, {"model": model})
-    with open_output(index := work / "large", "index", True, []) as output:
-        if output.up_to_date(plan):
-            return index
-        real, noise = ttn_fast.load(model).embed_images(photographs), np.random.default_rng(0)
-        with CollectionWriter(output.staging, "images", ["prob"]) as images:
-            for copy in range(ROWS // len(real)):
-                vectors = real * noise.lognormal(0, 0.3, real.shape).astype(np.float32)
-                rows = ({"name": f"{copy}/{path.name}"} for path in photographs)
-                images.add(rows, {"prob": vectors / vectors.sum(1, keepdims=True)})
-        output.publish(plan, {"rows": images.rows, "articles": 0})
-    return index
-
-
-def plain_search(query: np.ndarray, vectors: Vectors) -> np.ndarray:
-    """The ten least distances, by NumPy in float64."""
-    p = query.astype(float)
-    distances = [p @ np.log(p) - np.log(np.maximum(shard, 1e-12), dtype=float) @ p for shard in vectors.shards]
-    return np.sort(np.partition(np.concatenate(distances), 10)[:10])
-
-
-def serve(model: Path, photographs: list[Path], work: Path) -> dict[str, Any]:
-    index, draw = large_index(model, photographs, work), random.Random(0)
-    text_model = TextModel.of(Artefact.open(model, "model"))
-    vectors = stored(index)
-    topics = vectors.shards[0].shape[1]
-    texts = [" ".join(draw.sample(text_model.topic_words(n % topics, 50), 2)) for n in range(QUERIES)]
-    started = time.perf_counter()
-    with subprocess.Popen([*TTN, "serve", str(index), "--port=0", "--json"], stdout=subprocess.PIPE) as server:
-        try:
-            assert server.stdout
-            url, start_up = json.loads(server.stdout.readline())["url"], time.perf_counter() - started
-            milliseconds, answers = [], []
-            with httpx.Client(base_url=url, trust_env=False) as client:
-                for text in texts:
-                    started = time.perf_counter()
-                    answers.append(client.get("api/search", params={"text": text}).raise_for_status().json())
-                    milliseconds.append(1000 * (time.perf_counter() - started))
-            held = psutil.Process(server.pid).memory_info()
-        finally:
-            server.terminate()
-    errors = [
-        np.abs(plain_search(query, vectors) - [hit["distance"] for hit in answer["results"]]).max()
-        for query, answer in zip(text_model.embed_queries(texts[:CHECKED]), answers, strict=False)
-    ]
-    return {
-        "rows": len(vectors),
-        "topics": topics,
-        "queries": QUERIES,
-        "k": 10,
-        "milliseconds": {f"p{share}": round(np.percentile(milliseconds, share), 1) for share in (50, 95, 100)},
-        "largest_error_against_numpy": float(f"{max(errors):.1e}"),
-        "start_up_seconds": round(start_up, 1),
-        "resident_mb": round(held.rss / 1e6),
-        "of_which_mapped_mb": round(held.shared / 1e6),
-    }
-
-
 def main() -> None:
     import torch
 
     from ttn_fast.utils.devices import describe_device
 
-    measurements = {each.__name__: each for each in (memory, resume, serve)}
+    measurements = {each.__name__: each for each in (memory, resume)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("what", choices=measurements)
     parser.add_argument("model", type=Path)
     parser.add_argument("photographs", type=Path, help=f"a folder of JPEGs, of which {PHOTOGRAPHS:,} are used")
-    parser.add_argument("--work", type=Path, required=True, help="keeps the crops and indexes, about 3 GB")
+    parser.add_argument("--work", type=Path, required=True, help="keeps the crops and indexes")
     parser.add_argument("--out", type=Path, help="add the result to this record")
     arguments = parser.parse_args()
 
