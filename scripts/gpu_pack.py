@@ -18,6 +18,7 @@ import numpy as np
 import ttn_fast
 from ttn_fast.corpus.store import Corpus
 from ttn_fast.storage.artefact import Artefact
+from ttn_fast.text.words import lemma, split_forms, stop_words
 
 MOST_BYTES = 40_000_000
 # Not their whole trees: TensorBoard's server and gRPC, 13 MB, are never imported.
@@ -42,16 +43,18 @@ def prepare_sample(corpus: Corpus, room: int, kit: Path) -> int:
     """Ingest as many of its pictures as fit, drawn from all over it, and fit their topics. Returns their number."""
     shuffled = np.random.default_rng(0).permutation(len(corpus))
     images = np.sort(shuffled[np.cumsum(corpus.offsets["length"][shuffled]) < room * _SHARE_FOR_PICTURES])
-    names: dict[int, list[str]] = {}
+    names, ignored = dict[int, list[str]](), stop_words("en")
     with TemporaryDirectory() as folder, (table := Path(folder, "sample.jsonl")).open("w") as rows:
         for image in images.tolist():
             Path(folder, name := f"{image}.jpg").write_bytes(corpus.jpeg(image))
             names.setdefault(int(corpus.article_of_image[image]), []).append(name)
         for article, text in enumerate(corpus.texts()):
             if article in names:
-                print(json.dumps({"id": article, "text": text[:2000], "images": names[article]}), file=rows, flush=True)
+                # That machine has no lemmatiser for the joint head's words, so the texts come as lemmas.
+                words = " ".join(filter(None, (lemma(form, "en", ignored) for form in split_forms(text[:2000]))))
+                print(json.dumps({"id": article, "text": words, "images": names[article]}), file=rows, flush=True)
         ttn_fast.ingest(table, kit / "corpus")
-    ttn_fast.fit_topics(kit / "corpus", kit / "targets", settings={"topics.max_words": 4000})
+    ttn_fast.fit_topics(kit / "corpus", kit / "targets", settings={"topics.max_words": 4000, "topics.language": "none"})
     return len(images)
 
 

@@ -131,7 +131,9 @@ def test_the_self_test_catches_a_graph_that_learns_otherwise(stand_in, monkeypat
     monkeypatch.setattr(selftests, "WARM_UP", 1)
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", False)
     with pytest.raises(AssertionError, match=r"over 0\.01.*conv1") if fault else nullcontext():
-        assert set(selftests.difference(torch.device("cpu"), "caffenet", "sgd", "fp32", False, []).values()) == {0}
+        assert set(selftests.difference(torch.device("cpu"), "caffenet", True, "sgd", "fp32", False, []).values()) == {
+            0
+        }
 
 
 def test_a_graph_that_failed_its_self_test_gives_way(monkeypatch):
@@ -143,7 +145,7 @@ def test_a_graph_that_failed_its_self_test_gives_way(monkeypatch):
     assert why == "it failed its self-test: NaN"
     ((function, *arguments),) = asked[0].values()
     assert pkgutil.resolve_name(function) is selftests.difference
-    assert arguments == ["caffenet", "sgd", "bf16", False, ["dropout"]]
+    assert arguments == ["caffenet", False, "sgd", "bf16", False, ["dropout"]]
 
 
 def test_a_rate_that_is_read_on_the_host_is_caught(stand_in, monkeypatch):

@@ -86,7 +86,7 @@ def is_in_dictionary(form: str, language: str) -> bool:
 
 
 def has_lemmas(language: str) -> bool:
-    return language in _lemmatised_languages()
+    return language != "none" and language in _lemmatised_languages()
 
 
 @functools.cache
@@ -98,13 +98,15 @@ def _lemmatised_languages() -> frozenset[str]:
 
 def stop_words(language: str) -> frozenset[str]:
     """Empty for a language that has no list. An unknown language is refused."""
+    if language == "none":
+        return frozenset()
     if language == "en":  # the library's English list has content words, such as "fire" and "computer"
         return frozenset((resources.files(__package__) / "stopwords/en.txt").read_text(encoding="utf-8").split())
     from stop_words import LANGUAGE_MAPPING, get_stop_words
 
     if (code := "nb" if language == "no" else language) in LANGUAGE_MAPPING:
         return frozenset(form for entry in get_stop_words(code) if " " not in entry for form in split_forms(entry))
-    if not has_lemmas(language) and language != "none":
+    if not has_lemmas(language):
         known = ", ".join(sorted({*_lemmatised_languages(), *LANGUAGE_MAPPING}))
         raise InputError(
             f"topics.language {language!r} is unknown. Give none, which takes words as written, or one of {known}."

@@ -81,6 +81,7 @@ def why_eager(
     test = [
         "ttn_fast.train.selftests:difference",
         model.backbone,
+        bool(model.joint),
         settings.optimizer,
         precision,
         has_ddp,

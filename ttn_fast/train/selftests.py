@@ -9,17 +9,23 @@ import torch.distributed as dist
 from ttn_fast.config.settings import ModelSettings, TrainSettings
 from ttn_fast.kernels import cuda
 from ttn_fast.kernels.selftest import at_most
-from ttn_fast.models.factory import new_network
+from ttn_fast.models.factory import add_joint_head, new_network
 from ttn_fast.train.cuda_graph import WARM_UP
 from ttn_fast.train.distributed import SINGLE_PROCESS, DistributedContext
 from ttn_fast.train.trainer import Trainer
 from ttn_fast.utils.devices import DTYPES
 
-_BATCH_SIZE, _TOPICS, _REPLAYS = 8, 8, 4
+_BATCH_SIZE, _TOPICS, _WORDS, _REPLAYS = 8, 8, 32, 4
 
 
 def difference(
-    device: torch.device, backbone: str, optimizer: Any, precision: str, has_ddp: bool, failed_kernels: list[str]
+    device: torch.device,
+    backbone: str,
+    has_joint: bool,
+    optimizer: Any,
+    precision: str,
+    has_ddp: bool,
+    failed_kernels: list[str],
 ) -> dict[str, float]:
     """Of each of a small network's weights and momenta, as a share of how far the replayed steps moved it."""
     cuda.assume_failures(device, failed_kernels)
@@ -30,11 +36,13 @@ def difference(
             "nccl" if device.type == "cuda" else "gloo", rank=0, world_size=1, store=dist.HashStore()
         )
         context = DistributedContext(control_group=dist.group.WORLD)
-    model = ModelSettings(backbone=backbone, channels=(16,) * 5, hidden=256, crop_size=67)
+    model = ModelSettings(backbone=backbone, channels=(16,) * 5, hidden=256, crop_size=67, joint=16 * has_joint)
     settings = TrainSettings(batch_size=_BATCH_SIZE, optimizer=optimizer, cuda_graph=False)
 
     def states(is_graphed: bool) -> list[dict[str, torch.Tensor]]:
         network, chance = new_network(model, torch.full([_TOPICS], 1 / _TOPICS), 0), torch.Generator().manual_seed(0)
+        if has_joint:
+            add_joint_head(network, _WORDS, tower_width=0)
         with closing(Trainer(network, settings, device, DTYPES[precision], context)) as trainer:
             if is_graphed:
                 trainer.use_graph()
@@ -42,7 +50,8 @@ def difference(
             for step in range(1, WARM_UP + _REPLAYS + 1):  # each with a batch and a rate of its own
                 images = 50 * torch.randn(_BATCH_SIZE, 3, 67, 67, generator=chance)
                 targets = torch.randn(_BATCH_SIZE, _TOPICS, generator=chance).softmax(1)
-                trainer.step(images.to(device), targets.to(device), learning_rate=1e-4 * step)
+                batch = [images, targets, *(_texts(chance) if has_joint else ())]
+                trainer.step(*(tensor.to(device) for tensor in batch), learning_rate=1e-4 * step)
                 found.append({name: tensor.clone() for name, tensor in trainer.state_dict().items() if tensor.ndim > 1})
             return found
 
@@ -50,3 +59,9 @@ def difference(
     apart = {name: (graphed[-1][name] - tensor).norm() for name, tensor in eager[-1].items()}
     moved = {name: (eager[WARM_UP - 1][name] - tensor).norm() for name, tensor in eager[-1].items()}
     return at_most(0.01, {name: (apart[name] / moved[name]).item() if apart[name] else 0 for name in apart})
+
+
+def _texts(chance: torch.Generator) -> list[torch.Tensor]:
+    """A text for each picture, as `TopicTask` gives them."""
+    words = torch.randint(_WORDS, (_BATCH_SIZE, 4), generator=chance, dtype=torch.int32)
+    return [torch.eye(_BATCH_SIZE), words, torch.rand(words.shape, generator=chance), torch.empty(_BATCH_SIZE, 0)]

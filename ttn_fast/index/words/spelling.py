@@ -3,9 +3,6 @@
 import re
 from collections.abc import Callable, Iterable, Sequence
 
-from rapidfuzz import process
-from rapidfuzz.distance import OSA
-
 from ttn_fast.text.words import is_in_dictionary
 
 _SHORTEST, _LONG = 4, 8  # letters. A long word may be two edits away, and a shorter one only one
@@ -13,6 +10,9 @@ _SHORTEST, _LONG = 4, 8  # letters. A long word may be two edits away, and a sho
 
 def suggestion(query: str, unknown: Iterable[str], known: Callable[[str], Sequence[str]], language: str) -> str | None:
     """`known` gives the words that one may stand for, the likeliest first. A real word is not misspelt, only absent."""
+    from rapidfuzz import process
+    from rapidfuzz.distance import OSA
+
     corrected = query
     for word in unknown:
         if len(word) >= _SHORTEST and word.isalpha():

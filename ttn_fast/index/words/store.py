@@ -10,9 +10,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
-import tantivy
 
 from ttn_fast.errors import InputError
 from ttn_fast.index.words.terms import analyzers, prepared
@@ -28,6 +28,8 @@ def write_documents(
     stem: Path, fields: Iterable[str], documents: Iterable[Mapping[str, str]], count: int, language: str
 ) -> None:
     """The `count` documents are numbered in the order that they come."""
+    import tantivy
+
     threads = 1 if count < _FOR_MORE_THREADS else min(thread_count(), _MOST_THREADS)
     schema = tantivy.SchemaBuilder().add_unsigned_field("number", indexed=True, fast=True)
     names = [(f"{field}_{kind}", field, kind) for field in fields for kind in analyzers(language)]
@@ -68,6 +70,8 @@ class Documents:
     """An open tantivy index. Its files stay mapped, and their checksums are verified on first use."""
 
     def __init__(self, index: Artefact, stem: str) -> None:
+        import tantivy
+
         self._index, names = index, [name for name in index.files if name.startswith(f"{stem}-")]
         self._maps = {name: np.memmap(index.file(name), mode="r") for name in names}
         with TemporaryDirectory(prefix="ttn-words-") as folder:
@@ -96,7 +100,8 @@ class Documents:
 
     def search(self, terms: Mapping[tuple[str, str], float], count: int, among: Sequence[int] = ()) -> dict[int, float]:
         """The BM25 of the best `count` documents, by number. `terms` gives a weight to each pair of field and term."""
-        Query, Occur = tantivy.Query, tantivy.Occur
+        from tantivy import Occur, Query
+
         weighted = (Query.boost_query(Query.term_query(self._schema, *term, "freq"), terms[term]) for term in terms)
         query = Query.boolean_query([(Occur.Should, term) for term in weighted])
         if len(among):
@@ -107,7 +112,7 @@ class Documents:
         return {number: score for number, (score, _) in zip(numbers, hits, strict=True)}
 
     @cached_property
-    def _searcher(self) -> tantivy.Searcher:
+    def _searcher(self) -> Any:
         self._check()
         return self._unchecked
 

@@ -3,8 +3,7 @@
 import functools
 import re
 import unicodedata
-
-from tantivy import Filter, TextAnalyzer, TextAnalyzerBuilder, Tokenizer
+from typing import Any
 
 from ttn_fast.text.words import HAN, HIRAGANA, KATAKANA, han_forms, stop_words
 from ttn_fast.utils.urls import without_urls
@@ -22,7 +21,9 @@ _CLITIC = re.compile(r"(?<=\w)['’](?:s|t|d|m)\b")
 
 
 @functools.cache
-def analyzers(language: str) -> dict[str, TextAnalyzer]:
+def analyzers(language: str) -> dict[str, Any]:
+    from tantivy import Filter, TextAnalyzerBuilder, Tokenizer
+
     written = TextAnalyzerBuilder(Tokenizer.simple()).filter(Filter.remove_long(_LONGEST_BYTES))
     stems = (
         TextAnalyzerBuilder(Tokenizer.simple()).filter(Filter.remove_long(_LONGEST_BYTES)).filter(Filter.lowercase())
