@@ -73,11 +73,11 @@ def bm25_candidates(articles: list[dict[str, Any]], queries: list[str]) -> Any:
 @torch.no_grad()
 def zero_shot(name: str, pictures: Sequence[Path], texts: Sequence[str]) -> np.ndarray:
     """Cosines, `[texts, pictures]`, in the precision that ttn-fast uses here."""
-    if hub.is_open_clip(hub.find_backbone(name)):
+    if hub.is_open_clip(folder := hub.find_backbone(name)):
         import open_clip
 
-        model, _, prepare = open_clip.create_model_and_transforms(f"hf-hub:{name}")
-        tokenizer, model = open_clip.get_tokenizer(f"hf-hub:{name}"), model.eval()
+        model, _, prepare = open_clip.create_model_and_transforms(f"local-dir:{folder}")
+        tokenizer, model = open_clip.get_tokenizer(f"local-dir:{folder}"), model.eval()
         encoders = (
             lambda some: model.encode_text(tokenizer(some)),
             lambda some: model.encode_image(torch.stack([prepare(Image.open(path)) for path in some])),
@@ -164,7 +164,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, help="add the result to this record")
     arguments = parser.parse_args()
 
-    name = f"{arguments.task}, {arguments.clip or arguments.recipe or 'default'}"
+    name = f"{arguments.task}, {arguments.clip or arguments.recipe or 'default'}".partition("@")[0]
     work = arguments.work / name.replace(", ", "-").replace("/", "-")
     settings = {"model.backbone": arguments.clip} if arguments.clip else {}
     ttn_fast.run(arguments.source, work, recipe=arguments.recipe, settings=settings, device="cpu")
