@@ -26,7 +26,7 @@ import pyarrow.parquet as pq
 import race
 
 from ttn_fast.index.format import CollectionWriter, OpenIndex, Vectors
-from ttn_fast.index.words.keywords import ARTICLE_OF_IMAGE, FIELDS, ROW_OF_ARTICLE
+from ttn_fast.index.words.keywords import ARTICLE_OF_IMAGE, FIELDS
 from ttn_fast.index.words.store import write_documents
 from ttn_fast.storage.output import Plan, open_output
 from ttn_fast.utils.parallel import batched, thread_count
@@ -95,7 +95,6 @@ def large_index(small: OpenIndex, table: Path, index: Path) -> list[dict[str, fl
         with TemporaryDirectory(dir=index.parent) as scratch:
             costs = [race.apart(index_words, table, *each)() for each in ((Path(scratch), 0.1), (output.staging, 1))]
         np.save(output.staging / ARTICLE_OF_IMAGE, (np.arange(ROWS) * ARTICLES // ROWS).astype(np.int32))
-        np.save(output.staging / ROW_OF_ARTICLE, np.arange(ARTICLES, dtype=np.int32))
         pool, noise = sentences(table), np.random.default_rng(0)
         openings = ({"name": each["title"], "excerpt": each["text"][:240]} for each in articles(pool, ARTICLES))
         for name, rows in ("images", captions(pool, ROWS)), ("articles", openings):
@@ -104,7 +103,8 @@ def large_index(small: OpenIndex, table: Path, index: Path) -> list[dict[str, fl
                     collection.add(
                         some, {one: noisy(small.vectors[name, one], len(some), one, noise) for one in layers}
                     )
-        output.publish(plan, {"rows": ROWS, "articles": ARTICLES, "words": "en", "indexing": costs})
+        layered = {"article_layers": small.layers_of("articles")}
+        output.publish(plan, {"rows": ROWS, "articles": ARTICLES, "words": "en", "indexing": costs} | layered)
     return costs
 
 

@@ -144,14 +144,10 @@ def fit_topics(
     from ttn_fast.text import fit
 
     chosen = recipes.resolve(recipe, settings)
-    with suppress(InputError, OSError):  # new defaults alone never replace topics, which a model may depend on
-        stored = Artefact.read_manifest(Path(out))
+    if stored := _targets_of(Artefact.open(corpus, "corpus"), Path(out)):
         begun = recipes.as_begun(chosen, stored.settings, recipes.asked(recipe, settings))
-        is_same = (
-            stored.kind == "targets"
-            and stored.inputs["corpus"]["fingerprint"] == Artefact.open(corpus, "corpus").fingerprint
-        )
-        chosen = begun if is_same and begun.topics == TopicSettings.stored(stored.settings) else chosen
+        # New defaults alone never replace topics, not even with `overwrite`, as a long run may depend on them.
+        chosen = begun if begun.topics == TopicSettings.stored(stored.settings) else chosen
     return fit.fit_topics(corpus, out, chosen.topics, checked_seed(seed), overwrite).summary
 
 
@@ -281,6 +277,17 @@ def _check_later_stages(recipe: recipes.Recipe, model: Path, device: str, seed: 
     is_clip_like = recipe.model.is_pretrained and hub.has_text_tower(hub.find_backbone(recipe.model.backbone))
     if recipe.model.joint and not is_clip_like and (name := hub.sentence_encoder(recipe.model, recipe.topics.language)):
         hub.find_backbone(name, called="model.text_encoder")
+
+
+def _targets_of(corpus: Artefact, folder: Path) -> Artefact | None:
+    with suppress(InputError, OSError):
+        stored = Artefact.read_manifest(folder)
+        return (
+            stored
+            if stored.kind == "targets" and stored.inputs["corpus"]["fingerprint"] == corpus.fingerprint
+            else None
+        )
+    return None
 
 
 def _is_outdated(index: Path) -> bool:

@@ -92,7 +92,7 @@ def test_other_layers_rank_by_cosine_across_shards(work, source, tmp_path, monke
 
 @pytest.mark.parametrize(
     ("query", "cause"),
-    [("the Quokka xylophones", "does not know quokka, xylophones"), ("of the 12", "stop words"), ("", "stop words")],
+    [("the Quokka xylophones", "does not know quokka, xylophones"), ("of the 12", "stop words"), ("", "no letters")],
 )
 @pytest.mark.parametrize("by", ["topics", "joint"])
 def test_a_query_with_no_word_that_the_model_knows(work, query, cause, by):

@@ -8,6 +8,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
+from caffe_files import caffemodel, caffenet
 from tiny import contents, picture, write_jsonl
 
 import ttn_fast
@@ -20,6 +21,7 @@ ARTICLES = {  # title: text, and its pictures' captions
     "Red planet": ("A small world in our galaxy.", ["Dust storms on Mars, seen from orbit by a passing probe", ""]),
     "Care": ("Not a galaxy at all.", ["Scratches mar it", "See https://example.org/quasar for the light\u00adhouse"]),
     "Cities": ("Lights like a galaxy.", ["東京タワーの夜景", "A café in Zürich", "The WHO building"]),
+    "Letters": ("NGC 224", ["Poincaré and his résumé", "हिन्दी", "दी"]),
 }
 
 
@@ -58,6 +60,9 @@ def captions(index, text, **options):
         ("lighthouse", "See for the light\u00adhouse"),
         ("夜景", "東京タワーの夜景"),
         ("cafe zurich", "A café in Zürich"),
+        ("poincare", "Poincaré and his résumé"),
+        ("resumes", "Poincaré and his résumé"),
+        ("दी", "दी"),
         ("WHO", "The WHO building"),
         ('caption:"eclipse* AND (NOT ^', "A solar eclipse"),
     ],
@@ -85,6 +90,24 @@ def test_an_article_is_found_by_its_text_and_by_its_captions(index):
     for query in ("moon", "eclipse"):
         (first, *_) = ttn_fast.search(index, text=query, find="articles")["results"]
         assert (first["name"], first["excerpt"]) == ("Shadows", ARTICLES["Shadows"][0])
+
+
+def test_an_article_without_topics_is_found_by_its_words_alone(index):
+    (hit,) = ttn_fast.search(index, text="224", find="articles")["results"]
+    assert (hit["name"], ttn_fast.search(index, text="224")["results"][0]["excerpt"]) == ("Letters", "NGC 224")
+    by_topics = ttn_fast.search(index, text="galaxy", find="articles", by="topics")["results"]
+    assert sorted(hit["name"] for hit in by_topics) == sorted(set(ARTICLES) - {"Letters"})
+
+
+def test_french_is_found_without_its_accents(tmp_path):
+    (tmp_path / "net.caffemodel").write_bytes(caffemodel(caffenet()))
+    ttn_fast.import_model(tmp_path / "net.caffemodel", tmp_path / "model")  # it leaves the language to the texts
+    text = "Il y a dans la ville une rue et des maisons qui sont sur le bord de la mer."
+    corpus = collection(tmp_path, {"Ville": (text, ["Le musée", "Les chevaux"])})
+    assert ttn_fast.build_index(tmp_path / "model", corpus, tmp_path / "index")["words"] == "fr"
+    found = [captions(tmp_path / "index", query) for query in ("musee", "musées", "cheval")]
+    assert found == [["Le musée"], ["Le musée"], ["Les chevaux"]]
+    assert ttn_fast.search(tmp_path / "index", text="mer", find="articles")["results"][0]["excerpt"] == text
 
 
 def test_a_misspelt_word_gets_a_suggestion_and_a_real_one_none(index, ttn):

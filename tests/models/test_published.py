@@ -34,6 +34,10 @@ def test_a_clip_fuses_with_a_corpuss_words_and_has_no_topics(work, source, tmp_p
     assert (answer["measure"], answer["results"][0]["name"][:10]) == ("fused", "images/sea")
     assert searcher.by_row(0, find="articles")["measure"] == "cosine"
     assert ttn_fast.evaluate_pairs(folder, source)["layer"] == "joint"
+    with pytest.raises(ttn_fast.InputError, match="no run to report on"):
+        ttn_fast.write_report(tmp_path / "index", tmp_path / "report.html")
+    with pytest.raises(ttn_fast.InputError, match="is a published model"):
+        ttn_fast.export_model(folder, tmp_path / "model.onnx")
     with pytest.raises(ttn_fast.InputError, match="has no topics"):
         searcher.by_text("boat", by="topics")
     with pytest.raises(ttn_fast.InputError, match="has no layer fc7, only pool5, joint"):
@@ -45,7 +49,7 @@ def test_an_image_model_searches_by_picture_and_its_folder_may_move_but_not_chan
     assert list(ttn_fast.build_index(tmp_path / "a/backbone", photos, tmp_path / "a/index")["layers"]) == ["pool5"]
     index = (tmp_path / "a").rename(tmp_path / "b") / "index"
     assert ttn_fast.search(index, image=photos[3])["results"][0]["row"] == 3
-    with pytest.raises(ttn_fast.InputError, match="only by --image"):
+    with pytest.raises(ttn_fast.InputError, match="has no text side"):
         ttn_fast.search(index, text="boat")
     saved("dinov2", tmp_path / "b/backbone")
     with pytest.raises(ttn_fast.InputError, match="has changed"):
@@ -63,7 +67,7 @@ def test_an_index_finds_a_model_of_the_hub_by_its_commit_wherever_the_cache_lies
     assert ttn_fast.search("index", text="boat")["pretrained"] == "owner/clip"
     assert asked == ["owner/clip", f"owner/clip@{commit}"]
 
-    for mistyped in ("index/modle", "./owner/clip", "a/b/c", "modle"):
+    for mistyped in ("index/modle", "./owner/clip", "oot/model", "a/b/c", "modle"):
         with pytest.raises(ttn_fast.InputError, match="does not exist"):
             ttn_fast.build_index(mistyped, photos, "other")
     assert len(asked) == 2

@@ -13,6 +13,7 @@ from ttn_fast.config.settings import TopicSettings
 from ttn_fast.corpus.store import Corpus
 from ttn_fast.data.feature_cache import FeatureFile
 from ttn_fast.data.sampler import passage_draws
+from ttn_fast.models.joint_text import TOWER_CHARACTERS
 from ttn_fast.models.text_tower import TextTower
 from ttn_fast.storage.artefact import digest
 from ttn_fast.text.bags import BAG, TfIdf
@@ -23,7 +24,6 @@ from ttn_fast.utils.parallel import batched
 _MOST_WORDS = 30_000
 _MANY_PASSAGES, _FEWEST_USES = 1000, 3  # among that many, a rarer word would only learn its own picture by heart
 _ARTICLE_SHARE = 1 / 3  # of the draws for a picture that has a caption too
-_TOWER_CHARACTERS = 1000  # of a passage: an article's opening says what it is about
 _EMBEDDED_AT_ONCE = 2048  # the tower sorts these by length
 
 
@@ -48,13 +48,13 @@ class Passages:
     def embed(self, folder: Path, dtype: torch.dtype) -> None:
         """Run the tower on the passages that the `cache` in `folder` lacks."""
         assert self.tower
-        name = digest([self.tower.fingerprint, self._corpus.artefact.fingerprint, _TOWER_CHARACTERS, str(dtype)])
+        name = digest([self.tower.fingerprint, self._corpus.artefact.fingerprint, TOWER_CHARACTERS, str(dtype)])
         file, count = FeatureFile(folder / f"{name}.bin", self.tower.width), len(self._bags)
         folder.mkdir(exist_ok=True)
         file.path.touch()
         # Whole batches again, as rounding depends on a text's neighbours.
         lacking = {passage // _EMBEDDED_AT_ONCE for passage in file.lacking(range(count))}
-        openings = (text[:_TOWER_CHARACTERS] for text in itertools.islice(self._texts(), count))
+        openings = (text[:TOWER_CHARACTERS] for text in itertools.islice(self._texts(), count))
         with file.path.open("r+b") as out, Progress("texts", count) as progress:
             for number, texts in enumerate(batched(openings, _EMBEDDED_AT_ONCE) if lacking else ()):
                 if number in lacking:

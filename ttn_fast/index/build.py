@@ -200,7 +200,7 @@ class _EmbedJob(Job):
         return summary, sorted(staging.iterdir())
 
     def _index_texts(self, staging: Path, rows: int) -> dict[str, Any]:
-        """The number of `articles`, and the language of the `words` if there are any."""
+        """Returns the number of `articles`, any `article_layers`, and the language of any `words`."""
         model, previous = self._model, self._previous
         corpora = list({corpus.artefact.fingerprint: corpus for corpus in self._inputs.corpora.values()}.values())
         if not corpora and not any(any(texts.values()) for texts in words.image_texts(staging)):
@@ -209,13 +209,13 @@ class _EmbedJob(Job):
         if previous and corpora and is_same and (language := previous.summary.get("words")):
             for name in fnmatch.filter(previous.files, "*articles*"):
                 shutil.copyfile(previous.file(name), staging / name)
-            articles = previous.summary["articles"]
+            articles = {key: previous.summary[key] for key in ("articles", "article_layers")}
         else:
             language = words.language_of(model, corpora, staging)
             words.index_articles(staging, corpora, language)
-            articles = embed_articles(model, corpora, staging, self._options.device)
+            articles = embed_articles(model, corpora, staging, self._options.device) if corpora else {"articles": 0}
         words.index_images(staging, corpora, rows, language)
-        return {"articles": articles, "words": language}
+        return articles | {"words": language}
 
     def discard(self, chunks: Collection[Path]) -> None:
         for chunk in chunks:

@@ -61,9 +61,8 @@ class Copies:
                 yield hit
                 continue
             number, vector, file = hit["row"], vectors[hit["row"]], _file(hit)
-            earlier.insert(
-                place := bisect.bisect(earlier, seen := _Seen(vector @ direction, number, hit, vector)), seen
-            )
+            seen = _Seen(vector @ direction, number, hit, vector)
+            earlier.insert(place := bisect.bisect(earlier, seen), seen)
             neighbours = [
                 *latest,
                 *earlier[max(place - _NEIGHBOURS, 0) : place],

@@ -15,7 +15,6 @@ from typing import Any
 
 import numpy as np
 
-from ttn_fast.config.settings import JOINT
 from ttn_fast.corpus.store import IMAGE_COLUMNS
 from ttn_fast.errors import InputError
 from ttn_fast.index.words.keywords import Keywords
@@ -29,6 +28,7 @@ from ttn_fast.utils.parallel import map_ahead
 
 SHARD_BYTES = 2**28
 SKIP_LOG = "skipped.jsonl"
+WITHOUT_TOPICS = "articles-without-topics.npy"  # their rows. Format 1 left them out of the table instead
 _COLUMNS = {
     "images": [*IMAGE_COLUMNS, "time", "corpus", "place", "length", "stamp"],
     "articles": ["name", "url", "source", "excerpt"],
@@ -44,8 +44,8 @@ def file_stamp(path: Path) -> str:
     return " ".join(map(str, found)) if (found := stamp(path)) and os.access(path, os.R_OK) else ""
 
 
-def article_layer(model: Artefact) -> str:
-    return JOINT if published.is_published(model) else "prob"
+def vector_writer(folder: Path, collection: str, layer: str) -> ShardedArrayWriter:
+    return ShardedArrayWriter(folder / f"{collection}-{layer}", SHARD_BYTES)
 
 
 def input_table(folder: Path) -> TableWriter:
@@ -78,10 +78,8 @@ class Vectors:
 
     def take(self, rows: np.ndarray) -> np.ndarray:
         """Those rows, as they are stored."""
-        shards, taken = (
-            np.searchsorted(self.starts, rows, "right") - 1,
-            np.empty_like(self.shards[0], shape=(len(rows), self.shards[0].shape[1])),
-        )
+        shards = np.searchsorted(self.starts, rows, "right") - 1
+        taken = np.empty((len(rows), self.shards[0].shape[1]), self.shards[0].dtype)
         for number in np.unique(shards):
             taken[shards == number] = self.shards[number][rows[shards == number] - self.starts[number]]
         return taken
@@ -109,9 +107,7 @@ class CollectionWriter(ExitStack):
     def __init__(self, folder: Path, name: str, layers: Sequence[str]) -> None:
         super().__init__()
         self._table = self.enter_context(TableWriter(folder / f"{name}.parquet", _COLUMNS[name], _NUMBERS, _GROUP_ROWS))
-        self._shards = {
-            layer: self.enter_context(ShardedArrayWriter(folder / f"{name}-{layer}", SHARD_BYTES)) for layer in layers
-        }
+        self._shards = {layer: self.enter_context(vector_writer(folder, name, layer)) for layer in layers}
         self.rows = 0
         self.dimensions: dict[str, int] = {}
 
@@ -141,10 +137,12 @@ class OpenIndex:
             (name, layer): Vectors(files, name, layer, self.artefact) for name in held for layer in held[name]
         }
         self._tables = {name: self.artefact.load(f"{name}.parquet", TableReader) for name in held}
+        wordless = self.artefact.load(WITHOUT_TOPICS, np.load) if WITHOUT_TOPICS in self.artefact.files else []
+        self.without_topics = frozenset(map(int, wordless))
         self.keywords = Keywords(self.artefact) if self.artefact.summary.get("words") else None
 
     def layers_of(self, collection: str) -> list[str]:
-        return self.layers if collection == "images" else [article_layer(self.model)]
+        return self.layers if collection == "images" else self.artefact.summary.get("article_layers", ["prob"])
 
     @cached_property
     def text_model(self) -> TextModel:

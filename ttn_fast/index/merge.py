@@ -11,12 +11,10 @@ import numpy as np
 
 from ttn_fast.corpus.store import ARTICLE_COLUMNS, Corpus
 from ttn_fast.index.catalogue import Catalogue, Done
-from ttn_fast.index.format import SKIP_LOG, CollectionWriter, Vectors, article_layer, input_table
+from ttn_fast.index.format import SKIP_LOG, WITHOUT_TOPICS, CollectionWriter, Vectors, input_table, vector_writer
 from ttn_fast.index.inputs import Input
 from ttn_fast.index.model import text_side
-from ttn_fast.index.words.keywords import ROW_OF_ARTICLE
 from ttn_fast.models import published
-from ttn_fast.storage.arrays import ArrayWriter
 from ttn_fast.storage.artefact import Artefact
 from ttn_fast.storage.tables import TableReader
 from ttn_fast.utils.files import storable
@@ -53,28 +51,24 @@ def merge_images(
         return {"rows": images.rows, "layers": images.dimensions, "skipped": sum(1 for _ in log)}
 
 
-def embed_articles(model: Artefact, corpora: Sequence[Corpus], folder: Path, device: str) -> int:
-    """An article with no known word has no vector to be found by, so it is left out."""
-    total, layer = sum(corpus.article_count for corpus in corpora), article_layer(model)
-    if not corpora or layer not in published.text_layers(model):
-        np.save(folder / ROW_OF_ARTICLE, np.full(total, -1, np.int32))
-        return 0
-    embed = text_side(model, layer, device).embed_articles
-    with (
-        CollectionWriter(folder, "articles", [layer]) as articles,
-        ArrayWriter(folder / ROW_OF_ARTICLE, np.int32) as row_of_article,
-        Progress("articles", total) as progress,
-    ):
-        for corpus in corpora:
-            rows = (row | {"excerpt": _excerpt(row.pop("text"))} for row in corpus.articles(*ARTICLE_COLUMNS))
-            for vectors, has_words in embed(corpus.texts()):
-                batch = list(itertools.islice(rows, len(vectors)))
-                row_of_article.add(np.where(has_words, articles.rows + has_words.cumsum() - 1, -1))
-                articles.add(itertools.compress(batch, has_words), {layer: vectors[has_words]})
+def embed_articles(model: Artefact, corpora: Sequence[Corpus], folder: Path, device: str) -> dict[str, Any]:
+    """Write their table, and their vectors in every layer that the model has for a text."""
+    total, layers = sum(corpus.article_count for corpus in corpora), published.text_layers(model)[::-1]
+    with CollectionWriter(folder, "articles", []) as table:
+        rows = (row for corpus in corpora for row in corpus.articles(*ARTICLE_COLUMNS))
+        table.add((row | {"excerpt": _excerpt(row.pop("text"))} for row in rows), {})
+    has_topics = [np.zeros(0, bool)]
+    for layer in layers:
+        with vector_writer(folder, "articles", layer) as shards, Progress(f"articles, {layer}", total) as progress:
+            texts = (text for corpus in corpora for text in corpus.texts())
+            for vectors, has_words in text_side(model, layer, device).embed_articles(texts):
+                shards.add(vectors)
+                has_topics += [has_words] * (layer == "prob")
                 progress.advance(len(vectors))
-    if articles.rows < total:
-        logger.warning(f"{total - articles.rows:,} articles have no known word, so only their images can be found.")
-    return articles.rows
+    np.save(folder / WITHOUT_TOPICS, wordless := np.flatnonzero(~np.concatenate(has_topics)))
+    if len(wordless):
+        logger.warning(f"{len(wordless):,} articles have no known word, so a search by topics passes over them.")
+    return {"articles": total, "article_layers": layers}
 
 
 def _excerpt(text: str) -> str:

@@ -24,7 +24,7 @@ from ttn_fast.index.format import OpenIndex
 from ttn_fast.index.model import new_encoder, refuse_unusable
 from ttn_fast.index.queries import TextQuery, TextReader
 from ttn_fast.kernels.kl_screen import Found, nearest_first
-from ttn_fast.models import losses, published
+from ttn_fast.models import losses
 from ttn_fast.text.text_model import require_text, warn_of_ignored
 from ttn_fast.utils.files import PathLike
 from ttn_fast.utils.log import logger
@@ -72,7 +72,7 @@ class Searcher:
         Example:
             >>> searcher.by_text("harbour", find="articles")["ignored"]
         """
-        self._layer(find, None)
+        self._require(find)
         with self._lock:
             query = self._texts.read(text, find, by)
         if query.terms is None:
@@ -143,7 +143,7 @@ class Searcher:
         if k < 1:
             raise InputError(f"-k must be 1 or more, not {k}.")
         itself = [] if without is None else self._index.rows([without], find)
-        others = (hit for hit in self._hits(ranking, k + len(itself), depth, find) if hit["row"] != without)
+        others = (hit for hit in self._hits(ranking, depth, find, at_once=k + len(itself)) if hit["row"] != without)
         hits: Iterator[dict[str, Any]] = itertools.chain(itself, others)
         if find == "images":
             hits = self._copies.first_of_each(hits, layer or self._index.layers[0])
@@ -152,7 +152,7 @@ class Searcher:
         results = [{column: hit[column] for column in _COLUMNS if column in hit} for hit in found]
         return {"measure": measure, "results": results} | self._index.model.provenance
 
-    def _hits(self, ranking: Ranking, k: int, asked: int, find: str) -> Iterator[dict[str, Any]]:
+    def _hits(self, ranking: Ranking, asked: int, find: str, at_once: int) -> Iterator[dict[str, Any]]:
         """Every row with its `distance`, nearest first. It asks for that many, and for more if the caller reads on."""
         given, farthest = set[int](), 0.0
         while True:
@@ -163,7 +163,7 @@ class Searcher:
             farthest = max(fresh.values(), default=farthest)
             given.update(fresh)
             numbers = iter(fresh)
-            while some := list(itertools.islice(numbers, max(k, len(given) // 16))):
+            while some := list(itertools.islice(numbers, max(at_once, len(given) // 16))):
                 yield from (row | {"distance": fresh[row["row"]]} for row in self._index.rows(some, find))
             if len(rows) < asked:
                 return
@@ -173,8 +173,8 @@ class Searcher:
         """Each image with its article's file and excerpt."""
         if not (keywords := self._index.keywords):
             return hits
-        own = [keywords.article_row(hit["row"]) for hit in hits]
-        articles = self._index.rows(sorted({row for row in own if row is not None}), "articles")
+        own = [keywords.article_of_image.item(hit["row"]) for hit in hits]
+        articles = self._index.rows(sorted(set(own) - {-1}), "articles")
         about = {each["row"]: {key: each[key] for key in _OF_ARTICLE if key in each} for each in articles}
         return [hit | about.get(row, {}) for hit, row in zip(hits, own, strict=True)]
 
@@ -207,6 +207,8 @@ class Searcher:
     def _nearest(self, query: np.ndarray, find: str, layer: str, reverse: bool, k: int) -> tuple[list, list]:
         """A `Ranking` by one vector, over all the shards."""
         vectors = self._index.vectors[find, layer]
+        passed_over = self._index.without_topics if (find, layer) == ("articles", "prob") else frozenset()
+        k += len(passed_over)
 
         def search(number: int) -> Found:
             key = find, layer, number
@@ -219,18 +221,21 @@ class Searcher:
         # Two at a time on the CPU, so that no core idles between shards that take a few milliseconds each.
         shards, each = vectors.shards, map if self._gpu or len(vectors.shards) == 1 else partial(map_ahead, ahead=2)
         distances, numbers = nearest_first(list(each(search, range(len(shards)))), k)
-        return np.maximum(distances[0], 0).tolist(), numbers[0].tolist()  # rounding can take a zero below 0
+        kept = np.flatnonzero([row not in passed_over for row in numbers[0].tolist()])[: k - len(passed_over)]
+        return np.maximum(distances[0, kept], 0).tolist(), numbers[0, kept].tolist()  # rounding can take a zero below 0
 
-    def _layer(self, find: str, layer: str | None) -> str:
+    def _require(self, find: str) -> None:
         if find not in ("images", "articles"):
             raise InputError(f"--find must be images or articles, not {find!r}.")
         if not self._index.count(find):
-            if JOINT not in published.layers(self._index.model):
-                require_text(self._index.model)
             raise InputError(
                 f"{self._index.path} holds no articles. Embed a corpus, as `ttn ingest` writes it, to find articles."
             )
-        held = self._index.layers_of(find)
+
+    def _layer(self, find: str, layer: str | None) -> str:
+        self._require(find)
+        if not (held := self._index.layers_of(find)):
+            require_text(self._index.model)
         if layer and layer not in held:
             need = ", which texts and articles need" if layer == "prob" else ""
             way_out = f"Embed with --layer {layer}." if find == "images" else "Leave out --layer."

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -16,11 +17,13 @@ from ttn_fast.storage.artefact import Artefact
 from ttn_fast.text.bags import TfIdf
 from ttn_fast.text.encoders import unit
 from ttn_fast.text.text_model import require_strings
+from ttn_fast.text.tokens import Tokens
 from ttn_fast.utils.parallel import batched
 
 if TYPE_CHECKING:
     from ttn_fast.models.text_tower import TextTower
 
+TOWER_CHARACTERS = 1000  # that a tower reads of a text: an article's opening says what it is about
 _ARTICLES_AT_ONCE = 256
 
 
@@ -32,35 +35,45 @@ class JointText:
         self.tf_idf = None if is_published(model) else TfIdf.of(model)
         self._weights = {} if is_published(model) else model.load(WEIGHTS, _text_weights)
         self.has_tower = is_published(model) or "tower" in self._weights
-
-    def embed(self, texts: Sequence[str]) -> np.ndarray:
-        """Unit rows. A text of which the model can read nothing gets zeros."""
-        vectors = self._tower.embed(texts) if self.has_tower else None
-        if self.tf_idf:
-            bags = self.tf_idf.bags(self.tf_idf.vocabulary.tokens(texts))
-            words = np.einsum("nw,nwd->nd", bags["weights"], self._weights["words"][bags["words"]])
-            vectors = words if vectors is None else words + np.einsum("nt,dt->nd", vectors, self._weights["tower"])
-        assert vectors is not None
-        return unit(vectors) * np.array([any(map(str.isalnum, text)) for text in texts], bool)[:, None]
+        self.vocabulary = self.tf_idf.vocabulary if self.tf_idf else None
 
     def embed_articles(self, texts: Iterable[str]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Batches of vectors, and which of their texts the model can read."""
-        for vectors in map(self.embed, batched(texts, _ARTICLES_AT_ONCE)):
-            yield vectors, np.count_nonzero(vectors, axis=1) > 0
+        """Batches of unit rows, and which of their texts the model can read. The others get zeros."""
+        from ttn_fast.text.tokeniser import Tokeniser
+
+        if vocabulary := self.vocabulary:
+            texts, strings = itertools.tee(texts)
+            numbered = Tokeniser(vocabulary.number, vocabulary.drops_urls).batches(texts)
+            batches = (self._embed(list(itertools.islice(strings, len(each.lengths))), each) for each in numbered)
+        else:
+            batches = (self._embed(some, None) for some in batched(texts, _ARTICLES_AT_ONCE))
+        return ((vectors, np.count_nonzero(vectors, axis=1) > 0) for vectors in batches)
 
     def embed_queries(self, texts: Sequence[str]) -> np.ndarray:
-        """Unlike `embed`, it refuses such a text."""
+        """Unlike an article, a query that the model cannot read is refused."""
         require_strings(texts)
-        vectors = self.embed(texts)
-        for text in (text for text, vector in zip(texts, vectors, strict=True) if not vector.any()):
+        for text in itertools.filterfalse(self.can_embed, texts):
             unknown = ", ".join(self.ignored(text)[:20])
             cause = f"the model does not know {unknown}" if unknown else "it has none that the model reads"
             raise InputError(f"No known word in {text[:80]!r}: {cause}.")
-        return vectors
+        return self._embed(texts, self.vocabulary.tokens(texts) if self.vocabulary else None)
+
+    def can_embed(self, query: str) -> bool:
+        if self.vocabulary and not self.has_tower:
+            return len(self.vocabulary.tokens([query]).words) > 0
+        return bool(query.strip())
 
     def ignored(self, query: str) -> list[str]:
         """The query's words that the model does not know, stop words aside. A tower can spell any word."""
-        return list(dict.fromkeys(self.tf_idf.vocabulary.unknown(query))) if self.tf_idf and not self.has_tower else []
+        return list(dict.fromkeys(self.vocabulary.unknown(query))) if self.vocabulary and not self.has_tower else []
+
+    def _embed(self, texts: Sequence[str], tokens: Tokens | None) -> np.ndarray:
+        towers = self._tower.embed([text[:TOWER_CHARACTERS] for text in texts]) if self.has_tower else None
+        if self.tf_idf is None or tokens is None:
+            return np.asarray(towers)
+        bags = self.tf_idf.bags(tokens)
+        words = np.einsum("nw,nwd->nd", bags["weights"], self._weights["words"][bags["words"]])
+        return unit(words if towers is None else words + np.einsum("nt,dt->nd", towers, self._weights["tower"]))
 
     @cached_property
     def _tower(self) -> TextTower:

@@ -73,9 +73,9 @@ def name_of(model: Artefact) -> str:
 
 
 def _is_hub_name(name: str) -> bool:
-    """A mistyped path, such as out/modle, starts with a folder that exists, and so is never sent to the hub."""
+    """A mistyped path, such as out/modle or oot/model, is not sent to the hub."""
     first, *others = name.split("/")
-    if not first or first[0] in ".~" or Path(first).exists() or len(others) > 1:
+    if not first or first[0] in ".~" or Path(first).exists() or len(others) > 1 or others == ["model"]:
         return False
     if not others and is_installed("timm"):
         import timm

@@ -212,5 +212,7 @@ def _why_absent(path: Path, kind: Kind) -> str:
         return f"{path} is not the {kind} itself. Did you mean {path / kind}?"
     if (path / MARKER).exists():
         return f"{path} is unfinished: it has no {MANIFEST}. Run the command that writes it again."
+    if kind == "model" and any(path.glob("*config.json")):
+        return f"{path} is a published model. This command needs one that `ttn train` wrote."
     problem = f"has no {MANIFEST}" if path.exists() else "does not exist"
     return f"{path} {problem}. Give the folder that `{MADE_BY[kind]}` wrote."

@@ -34,7 +34,7 @@ def has_text(model: Artefact) -> bool:
 
 def require_text(model: Artefact) -> None:
     if "published" in model.summary:
-        lacks = "topics" if model.settings["model.joint"] else "text side, so it searches only by --image"
+        lacks = "topics" if model.settings["model.joint"] else "text side, so it cannot compare a picture with a text"
         name = model.summary["pretrained"]
         raise InputError(
             f"{name} has no {lacks}. To learn your articles, add --set model.backbone={name} to `ttn run`."

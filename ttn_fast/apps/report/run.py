@@ -22,6 +22,7 @@ from ttn_fast.index.model import refuse_unusable
 from ttn_fast.index.originals import row_picture
 from ttn_fast.index.readers import Entry
 from ttn_fast.models import losses
+from ttn_fast.models.published import is_published
 from ttn_fast.sources.pictures import SIDE
 from ttn_fast.storage.artefact import MANIFEST, Artefact, locate
 from ttn_fast.text.targets import Targets
@@ -43,6 +44,10 @@ class Run:
         self.index = OpenIndex(folder) if kind == "index" else None
         model = folder / "model" if (folder / "model").is_dir() and not kind else folder
         self.model = self.index.model if self.index else Artefact.open(model, "model")
+        if is_published(self.model):
+            raise InputError(
+                f"{folder} was made with a published model, so there is no run to report on. Try `ttn serve`."
+            )
         self.name = folder.resolve().parent.name if folder.resolve().name == kind else folder.resolve().name
         self.text_model = TextModel.of(self.model) if has_text(self.model) else None
         self.backend = backend(losses.metric(self.model))

@@ -11,8 +11,7 @@ from ttn_fast.index.words.store import Documents
 from ttn_fast.index.words.terms import analyzers, query_words
 from ttn_fast.storage.artefact import Artefact
 
-ARTICLE_OF_IMAGE = "words-images.npy"  # for each row of images, its article's number or -1
-ROW_OF_ARTICLE = "words-articles.npy"  # for each article's number, its row or -1
+ARTICLE_OF_IMAGE = "words-images.npy"  # for each row of images, its row of articles or -1
 
 # Each field's weight, tuned as docs/results.md describes.
 FIELDS = {"images": {"caption": 1.0, "title": 0.5}, "articles": {"title": 0.1, "text": 0.5}}
@@ -32,7 +31,8 @@ class Query(NamedTuple):
 class Matches(NamedTuple):
     terms: Terms
     depth: int
-    best: dict[str, dict[int, float]]  # for images and for articles, the BM25 by number
+    captions: dict[int, float]  # BM25 by row
+    articles: dict[int, float]
 
 
 class Keywords:
@@ -41,47 +41,47 @@ class Keywords:
     def __init__(self, index: Artefact) -> None:
         self.language: str = index.summary["words"]
         self._documents = {name: Documents(index, f"words-{name}") for name in FIELDS}
-        self._index = index
-        self._maps = {name: np.load(index.file(name), mmap_mode="r") for name in (ARTICLE_OF_IMAGE, ROW_OF_ARTICLE)}
+        self._index, self._mapped = index, np.load(index.file(ARTICLE_OF_IMAGE), mmap_mode="r")
 
     def parse(self, text: str) -> Query:
         terms: Terms = {}
         unknown = []
-        for word in query_words(text, self.language):
-            stems = analyzers(self.language)["stems"].analyze(word)
-            if not stems or not self._frequency("stems", stems[0]):
-                unknown.append(word.lower())
-            elif name := self._as_a_name(word):
-                terms["written", name] = 1 - _STEM_OF_A_NAME
-                terms.setdefault(("stems", stems[0]), _STEM_OF_A_NAME)
+        for word, folded in query_words(text, self.language).items():
+            stem = next(iter(analyzers(self.language)["stems"].analyze(word)), "")
+            forms = folded.lower(), folded.capitalize(), folded.upper(), folded
+            counts, stemmed = {form: self._frequency("written", form) for form in forms}, self._frequency("stems", stem)
+            usual = max(counts, key=counts.__getitem__)  # alone, as BM25 would favour a rarer spelling
+            is_name = sum(counts.values()) > (_CAPITALS_FOR_A_NAME + 1) * counts[folded.lower()]
+            if is_name or counts[usual] > stemmed:  # or else its accents have changed its stem
+                terms["written", usual] = 1 - _STEM_OF_A_NAME
+                terms.setdefault(("stems", stem), _STEM_OF_A_NAME)
+            elif stemmed:
+                terms["stems", stem] = 1
             else:
-                terms["stems", stems[0]] = 1
+                unknown.append(word.lower())
         return Query(terms, list(dict.fromkeys(unknown)))
 
     def best(self, terms: Terms, depth: int) -> Matches:
         """The best `depth` captions, and as many articles."""
-        return Matches(terms, depth, {name: self._search(name, terms, depth) for name in FIELDS})
+        return Matches(terms, depth, self._search("images", terms, depth), self._search("articles", terms, depth))
 
     def scores(self, matches: Matches, find: str, also: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Rows and their BM25: those that the `matches` lead to, and the rows `also`."""
-        (captions, articles), (article_of_image, row_of_article) = matches.best.values(), self._links
         if find == "images":
-            rows = np.unique(np.concatenate([also, _numbers(captions), *map(self._images_of, articles)]))
-            return rows, self._at("images", rows, matches) + self._at("articles", article_of_image[rows], matches)
+            rows = np.unique(np.concatenate([also, _rows(matches.captions), *map(self._images_of, matches.articles)]))
+            of_articles = self._at("articles", self.article_of_image[rows], matches)
+            return rows, self._at("images", rows, matches) + of_articles
         illustrated: dict[int, float] = defaultdict(float)
-        for image, score in captions.items():
-            article = article_of_image.item(image)
-            illustrated[article] = max(illustrated[article], _CAPTIONS_FOR_AN_ARTICLE * score)
-        numbers = np.unique(np.concatenate([self._article_of_row[also], _numbers(articles), _numbers(illustrated)]))
-        numbers = numbers[(numbers >= 0) & (row_of_article[numbers] >= 0)]
-        own = self._at("articles", numbers, matches)
-        return row_of_article[numbers], own + [illustrated[number] for number in numbers.tolist()]
+        for image, score in matches.captions.items():
+            if (article := self.article_of_image.item(image)) >= 0:
+                illustrated[article] = max(illustrated[article], _CAPTIONS_FOR_AN_ARTICLE * score)
+        rows = np.unique(np.concatenate([also, _rows(matches.articles), _rows(illustrated)]))
+        return rows, self._at("articles", rows, matches) + [illustrated[row] for row in rows.tolist()]
 
-    def article_row(self, image: int) -> int | None:
-        """None for a picture with no article, or with one that the table of articles leaves out."""
-        article_of_image, row_of_article = self._links
-        article = article_of_image.item(image)
-        return row if article >= 0 and (row := row_of_article.item(article)) >= 0 else None
+    @cached_property
+    def article_of_image(self) -> np.ndarray:
+        self._index.check_content(ARTICLE_OF_IMAGE, memoryview(self._mapped.base))
+        return np.asarray(self._mapped)
 
     def spellings(self, word: str) -> list[str]:
         """The commonest words with the same first letter, in lower case, the commonest first."""
@@ -91,14 +91,6 @@ class Keywords:
                 for spelling, count in documents.commonest(field, letter, _SPELLINGS):
                     counts[spelling.lower()] += count
         return sorted(counts, key=lambda spelling: (-counts[spelling], spelling))
-
-    def _as_a_name(self, word: str) -> str | None:
-        """Its usual spelling, if the collection nearly always capitalises it. BM25 would favour a rarer one."""
-        counts = {
-            form: self._frequency("written", form) for form in (word.lower(), word.capitalize(), word.upper(), word)
-        }
-        is_name = sum(counts.values()) > (_CAPITALS_FOR_A_NAME + 1) * counts[word.lower()]
-        return max(counts, key=counts.__getitem__) if is_name else None
 
     def _frequency(self, kind: str, term: str) -> int:
         return sum(documents.frequency(field, term) for documents, field in self._fields(kind))
@@ -115,7 +107,7 @@ class Keywords:
 
     def _at(self, name: str, numbers: np.ndarray, matches: Matches) -> np.ndarray:
         """The scores of these documents. If the best fall short of the depth, no other matches."""
-        wanted, best = numbers.tolist(), matches.best[name]
+        wanted, best = numbers.tolist(), matches.captions if name == "images" else matches.articles
         if len(best) == matches.depth and (others := sorted(set(wanted) - best.keys() - {-1})):
             best = best | self._search(name, matches.terms, len(others), others)
         return np.array([best.get(number, 0) for number in wanted], np.float64)
@@ -125,21 +117,11 @@ class Keywords:
         return order[starts[article] : starts[article + 1]]
 
     @cached_property
-    def _links(self) -> tuple[np.ndarray, np.ndarray]:
-        for name, array in self._maps.items():
-            self._index.check_content(name, memoryview(array.base))
-        return np.asarray(self._maps[ARTICLE_OF_IMAGE]), np.asarray(self._maps[ROW_OF_ARTICLE])
-
-    @cached_property
     def _by_article(self) -> tuple[np.ndarray, np.ndarray]:
-        article_of_image, row_of_article = self._links
-        ends = np.bincount(article_of_image + 1, minlength=len(row_of_article) + 1).cumsum()
-        return np.argsort(article_of_image, kind="stable"), ends
-
-    @cached_property
-    def _article_of_row(self) -> np.ndarray:
-        return np.flatnonzero(self._links[1] >= 0)
+        """The images in their articles' order, and where each article's start. Those of none come first."""
+        starts = np.bincount(self.article_of_image + 1, minlength=self._index.summary["articles"] + 1).cumsum()
+        return np.argsort(self.article_of_image, kind="stable"), starts
 
 
-def _numbers(scores: dict[int, float]) -> np.ndarray:
+def _rows(scores: dict[int, float]) -> np.ndarray:
     return np.fromiter(scores, np.int64, len(scores))

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from ttn_fast.errors import InputError
-from ttn_fast.index.words.terms import analyzers, prepared
+from ttn_fast.index.words.terms import KINDS, analyzers, prepared
 from ttn_fast.storage.artefact import Artefact
 from ttn_fast.storage.checksums import content_hash
 from ttn_fast.utils.parallel import thread_count
@@ -32,13 +32,13 @@ def write_documents(
 
     threads = 1 if count < _FOR_MORE_THREADS else min(thread_count(), _MOST_THREADS)
     schema = tantivy.SchemaBuilder().add_unsigned_field("number", indexed=True, fast=True)
-    names = [(f"{field}_{kind}", field, kind) for field in fields for kind in analyzers(language)]
+    names = [(f"{field}_{kind}", field, kind) for field in fields for kind in KINDS]
     for name, _, kind in names:
         schema.add_text_field(name, tokenizer_name=kind, index_option="freq")
     with TemporaryDirectory(dir=stem.parent) as folder:
         index = tantivy.Index(schema.build(), folder)
-        for kind, analyzer in analyzers(language).items():
-            index.register_tokenizer(kind, analyzer)
+        for kind in KINDS:
+            index.register_tokenizer(kind, analyzers(language)[kind])
         index.config_reader("manual")
         with index.writer(threads * _HEAP_BYTES, threads) as writer:
             queued = 0
