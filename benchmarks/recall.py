@@ -105,7 +105,7 @@ def cached_zero_shot(name: str, pictures: Sequence[Path], texts: Sequence[str], 
 
 
 def figures(source: Path, asked: Path, clip: str | None, work: Path) -> dict[str, Any]:
-    articles, lines = ([json.loads(line) for line in file.read_text().splitlines()] for file in (source, asked))
+    articles, lines = ([json.loads(line) for line in file.read_bytes().splitlines()] for file in (source, asked))
     names, queries = [name for article in articles for name in article["images"]], [line["query"] for line in lines]
     own, searcher = np.array([names.index(line["image"]) for line in lines]), ttn_fast.Searcher(work / "index")
 
