@@ -92,7 +92,7 @@ CPU_PEERS, GPU_PEERS = {"faiss": flat_index}, {"PyTorch": product}
 
 def picture_vectors(targets: Path, work: Path, device: torch.device) -> dict[str, Path]:
     """Files of `prob` and of `fc7` for each picture of the corpus."""
-    options = {"recipe": "small", "settings": {"train.steps": _STEPS}, "device": str(device)}
+    options = {"recipe": "small", "settings": {"train.steps": _STEPS, "model.joint": 0}, "device": str(device)}
     race.apart(ttn_fast.train_model, targets, work / "model", **options)()
     corpus, layers = Targets(targets).corpus.artefact.path, ["prob", "fc7"]
     race.apart(ttn_fast.build_index, work / "model", corpus, work / "index", layer=layers)()

@@ -38,7 +38,8 @@ class Study:
     def model(self, method: str = "lda", count: int = TOPICS) -> Path:
         """Trained, resumed, or found up to date."""
         folder, own = self.out / f"{method}-{count}", {"topics.method": method, "topics.count": count}
-        options = {"recipe": self.recipe, "settings": self.settings | own, "seed": self.seed}
+        topics_alone = {"model.joint": 0}  # a second head would blur what the paper compares
+        options = {"recipe": self.recipe, "settings": topics_alone | self.settings | own, "seed": self.seed}
         logger.info(f"== {folder.name}")
         ttn_fast.fit_topics(self.corpus, folder / "targets", **options)
         ttn_fast.train_model(folder / "targets", folder / "model", device=self.device, **options)
