@@ -66,14 +66,13 @@ def index_words(table: Path, folder: Path, share: float) -> dict[str, float]:
             used.append((held := process.memory_info()).rss - held.shared)
 
     threading.Thread(target=watch, daemon=True).start()
-    started, rows, count = time.perf_counter(), int(ROWS * share), int(ARTICLES * share)
+    rows, count = int(ROWS * share), int(ARTICLES * share)
     own = ({"caption": row["caption"]} for row in captions(pool, rows))
-    write_documents(folder / "words-images", FIELDS["images"], own, rows, "en")
-    write_documents(folder / "words-articles", FIELDS["articles"], articles(pool, count), count, "en")
+    write_documents(folder / "words-images", FIELDS["images"], own, "en")
+    write_documents(folder / "words-articles", FIELDS["articles"], articles(pool, count), "en")
     done.set()
     return {
         "rows": rows,
-        "seconds": round(time.perf_counter() - started),
         "added_memory_mb": round((max(used) - used[0]) / 1e6),
         "disk_mb": round(sum(file.stat().st_size for file in folder.glob("words-*")) / 1e6),
     }

@@ -202,7 +202,7 @@ def test_documents_keep_their_numbers_across_segments(tmp_path, monkeypatch):
     documents = (
         {"text": " ".join(f"w{number}x{word}" for word in range(40)) * (number % 7 > 0)} for number in range(4000)
     )
-    store.write_documents(tmp_path / "words", ["text"], documents, 4000, "en")
+    store.write_documents(tmp_path / "words", ["text"], documents, "en")
     assert len(list(tmp_path.glob("*.idx"))) > 1
 
     class Folder:

@@ -28,7 +28,7 @@ from ttn_fast.models import losses
 from ttn_fast.text.text_model import require_text, warn_of_ignored
 from ttn_fast.utils.files import PathLike
 from ttn_fast.utils.log import logger
-from ttn_fast.utils.parallel import map_ahead
+from ttn_fast.utils.parallel import map_shards
 
 if TYPE_CHECKING:
     import torch
@@ -218,9 +218,9 @@ class Searcher:
             distances, numbers = shard.search(query, k, reverse)
             return distances, numbers + vectors.starts[number]
 
-        # Two at a time on the CPU, so that no core idles between shards that take a few milliseconds each.
-        shards, each = vectors.shards, map if self._gpu or len(vectors.shards) == 1 else partial(map_ahead, ahead=2)
-        distances, numbers = nearest_first(list(each(search, range(len(shards)))), k)
+        shards = vectors.shards
+        pieces = list(map(search, range(len(shards)))) if self._gpu else map_shards(search, len(shards))
+        distances, numbers = nearest_first(pieces, k)
         kept = np.flatnonzero([row not in passed_over for row in numbers[0].tolist()])[: k - len(passed_over)]
         return np.maximum(distances[0, kept], 0).tolist(), numbers[0, kept].tolist()  # rounding can take a zero below 0
 

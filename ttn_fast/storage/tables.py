@@ -53,7 +53,7 @@ class TableReader:
     def __init__(self, path: Path) -> None:
         self._path = path
         with _naming_damage(path):
-            self._table = pq.ParquetFile(path, page_checksum_verification=True)
+            self._table = pq.ParquetFile(path, pre_buffer=False, page_checksum_verification=True)
         sizes = (self._table.metadata.row_group(group).num_rows for group in range(self._table.num_row_groups))
         self._starts = [0, *itertools.accumulate(sizes)]
 

@@ -26,6 +26,7 @@ _BUSY_ENOUGH = 0.9  # of the cores, as when large photographs are decoded
 _NICENESS = 10  # a tenth of a busy core
 
 _limit: int | None = None
+_this_thread = threading.local()
 
 
 def set_threads(count: int | None) -> None:
@@ -45,6 +46,8 @@ def thread_limit() -> int | None:
 
 
 def thread_count() -> int:
+    if getattr(_this_thread, "has_one_core", False):
+        return 1
     usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return _limit or max((usable or 1) // local_process_count(), 1)
 
@@ -157,6 +160,16 @@ def map_ranges(work: Callable[[int, int], R], total: int, size: int) -> list[R]:
     if total <= size:
         return [work(0, total)]
     return list(map_ahead(lambda start: work(start, min(start + size, total)), range(0, total, size)))
+
+
+def map_shards(work: Callable[[int], R], count: int) -> list[R]:
+    """For `work` that would spread itself over the cores. If there is a shard for each core, each keeps to one."""
+
+    def on_one_core(number: int) -> R:
+        _this_thread.has_one_core = True
+        return work(number)
+
+    return list(map_ahead(on_one_core, range(count)) if count >= thread_count() > 1 else map(work, range(count)))
 
 
 def _generator(items: Iterable[T]) -> Generator[T, None, None]:

@@ -36,9 +36,7 @@ def language_of(model: Artefact, corpora: Sequence[Corpus], folder: Path) -> str
 def index_images(folder: Path, corpora: Sequence[Corpus], rows: int, language: str) -> None:
     """Articles are numbered through all the `corpora`, in order."""
     with Progress("captions", rows) as progress:
-        write_documents(
-            folder / "words-images", FIELDS["images"], progress.counting(image_texts(folder)), rows, language
-        )
+        write_documents(folder / "words-images", FIELDS["images"], progress.counting(image_texts(folder)), language)
     firsts = itertools.accumulate((corpus.article_count for corpus in corpora), initial=0)
     by_stamp = {corpus.artefact.fingerprint: (first, corpus) for first, corpus in zip(firsts, corpora, strict=False)}
 
@@ -55,9 +53,9 @@ def index_images(folder: Path, corpora: Sequence[Corpus], rows: int, language: s
 
 def index_articles(folder: Path, corpora: Sequence[Corpus], language: str) -> None:
     articles = (article for corpus in corpora for article in corpus.articles("name", "text"))
-    with Progress("articles' words", count := sum(corpus.article_count for corpus in corpora)) as progress:
+    with Progress("articles' words", sum(corpus.article_count for corpus in corpora)) as progress:
         texts = ({"title": _title(article), "text": article["text"]} for article in progress.counting(articles))
-        write_documents(folder / "words-articles", FIELDS["articles"], texts, count, language)
+        write_documents(folder / "words-articles", FIELDS["articles"], texts, language)
 
 
 def _title(article: dict[str, str]) -> str:

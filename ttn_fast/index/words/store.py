@@ -18,19 +18,15 @@ from ttn_fast.errors import InputError
 from ttn_fast.index.words.terms import KINDS, analyzers, prepared
 from ttn_fast.storage.artefact import Artefact
 from ttn_fast.storage.checksums import content_hash
-from ttn_fast.utils.parallel import thread_count
 
-_HEAP_BYTES, _QUEUED_CHARACTERS = 2**26, 2**26  # for each thread. Past either, a segment goes to disk
-_FOR_MORE_THREADS, _MOST_THREADS = 50_000, 8  # fewer documents take one thread, which writes the same bytes each time
+_HEAP_BYTES = 2**26  # when it is full, a segment goes to disk
+_QUEUE, _QUEUED_CHARACTERS = 10_000, 2**27  # tantivy queues that many documents, however long they are
 
 
-def write_documents(
-    stem: Path, fields: Iterable[str], documents: Iterable[Mapping[str, str]], count: int, language: str
-) -> None:
-    """The `count` documents are numbered in the order that they come."""
+def write_documents(stem: Path, fields: Iterable[str], documents: Iterable[Mapping[str, str]], language: str) -> None:
+    """Documents are numbered in the order that they come."""
     import tantivy
 
-    threads = 1 if count < _FOR_MORE_THREADS else min(thread_count(), _MOST_THREADS)
     schema = tantivy.SchemaBuilder().add_unsigned_field("number", indexed=True, fast=True)
     names = [(f"{field}_{kind}", field, kind) for field in fields for kind in KINDS]
     for name, _, kind in names:
@@ -40,7 +36,7 @@ def write_documents(
         for kind in KINDS:
             index.register_tokenizer(kind, analyzers(language)[kind])
         index.config_reader("manual")
-        with index.writer(threads * _HEAP_BYTES, threads) as writer:
+        with index.writer(_HEAP_BYTES, num_threads=1) as writer:  # with more, memory grew with the collection
             queued = 0
             for number, texts in enumerate(documents):
                 if texts := {field: prepared(text) for field, text in texts.items() if text}:
@@ -50,8 +46,9 @@ def write_documents(
                         document.add_text(name, texts.get(field, ""))
                     writer.add_document(document)
                     queued += sum(map(len, texts.values()))
-                if queued > threads * _QUEUED_CHARACTERS:  # its queue holds 10,000 documents, however long they are
-                    writer.commit()
+                if is_full := queued > _QUEUED_CHARACTERS:
+                    writer.commit()  # which waits for the queue
+                if is_full or number % _QUEUE == 0:
                     queued = 0
         _flatten(Path(folder), stem)
 
