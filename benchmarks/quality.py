@@ -1,4 +1,4 @@
-"""Minutes from a table of captioned photographs to a `small` model with a text → image recall at 10 of 18.
+"""Minutes from a table of captioned photographs to a `small` model whose topics have a recall at 10 of 18.
 
 The learning rate falls over a run's whole length, so each length is a run of its own, from nothing, and they grow until
 one is good enough. The clock covers all of `ttn run`: start, ingest, topics, training and the index.
@@ -19,7 +19,7 @@ _STEPS = (400, 600, 900, 1400, 2100)
 
 
 def run(source: Path, out: Path, steps: int, device: str) -> None:
-    ttn_fast.run(source, out, recipe="small", settings={"train.steps": steps}, device=device)
+    ttn_fast.run(source, out, recipe="small", settings={"train.steps": steps, "model.joint": 0}, device=device)
 
 
 def measure(train: Path, test: Path, device: str) -> dict[str, Any]:
