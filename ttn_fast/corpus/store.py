@@ -31,6 +31,7 @@ IMAGE_COLUMNS = ["name", "path", "title", "url", "image_url", "license", "artist
 _ARTICLES, _IMAGES, _OFFSETS, _HASHES = "articles.parquet", "images.parquet", "offsets.npy", "hashes.npy"
 TABLES = [_ARTICLES, DROP_LOG, _HASHES, _IMAGES, _OFFSETS]  # every file but the shards
 _IMAGES_A_READ = 256
+_PARSING_A_HEADER = threading.Lock()  # thumbnails open a corpus on many threads, and 3.11's `ast` is not thread-safe
 _OFFSET_ROW = np.dtype([("article", "<i8"), ("shard", "<i8"), ("start", "<i8"), ("length", "<i8")])
 
 
@@ -62,6 +63,11 @@ def is_artefact(path: Path) -> bool:
     return (path / MARKER).exists() or sum((path / name).exists() for name in files) >= 2
 
 
+def _mapped(file: Path) -> np.ndarray:
+    with _PARSING_A_HEADER:
+        return np.asarray(np.load(file, mmap_mode="r"))
+
+
 class Corpus:
     """Each image is checked against its hash as it is first read. Threads may share the reading.
 
@@ -71,10 +77,10 @@ class Corpus:
     def __init__(self, artefact: Artefact) -> None:
         self.artefact = artefact
         self.article_count: int = artefact.summary["articles"]
-        self.offsets = np.asarray(np.load(artefact.file(_OFFSETS), mmap_mode="r"))
+        self.offsets = _mapped(artefact.file(_OFFSETS))
         self.hashes: np.ndarray | None = None  # each image's `jpeg_hash`
         if _HASHES in artefact.files:
-            self.hashes = np.asarray(np.load(artefact.file(_HASHES), mmap_mode="r"))
+            self.hashes = _mapped(artefact.file(_HASHES))
         self._is_checked = np.zeros(len(self.offsets), bool)  # threads that race at worst check an image twice
         self._checked_files: set[str] = set()
         self._file_locks = {name: threading.Lock() for name in artefact.files}

@@ -28,7 +28,7 @@ from ttn_fast.utils.parallel import map_ahead
 
 SHARD_BYTES = 2**28
 SKIP_LOG = "skipped.jsonl"
-WITHOUT_TOPICS = "articles-without-topics.npy"  # their rows. Format 1 left them out of the table instead
+WITHOUT_TOPICS = "articles-wordless.npy"  # their rows. Format 1 left them out of the table instead
 _COLUMNS = {
     "images": [*IMAGE_COLUMNS, "time", "corpus", "place", "length", "stamp"],
     "articles": ["name", "url", "source", "excerpt"],
