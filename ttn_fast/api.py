@@ -144,7 +144,7 @@ def fit_topics(
     from ttn_fast.text import fit
 
     chosen = recipes.resolve(recipe, settings)
-    if stored := _targets_of(Artefact.open(corpus, "corpus"), Path(out)):
+    if stored := _targets_of(Path(corpus), Path(out)):
         begun = recipes.as_begun(chosen, stored.settings, recipes.asked(recipe, settings))
         # New defaults alone never replace topics, not even with `overwrite`, as a long run may depend on them.
         chosen = begun if begun.topics == TopicSettings.stored(stored.settings) else chosen
@@ -279,14 +279,12 @@ def _check_later_stages(recipe: recipes.Recipe, model: Path, device: str, seed: 
         hub.find_backbone(name, called="model.text_encoder")
 
 
-def _targets_of(corpus: Artefact, folder: Path) -> Artefact | None:
+def _targets_of(corpus: Path, folder: Path) -> Artefact | None:
+    """By the manifests alone: fitting checks the corpus's files, and names what is wrong with them."""
     with suppress(InputError, OSError):
-        stored = Artefact.read_manifest(folder)
-        return (
-            stored
-            if stored.kind == "targets" and stored.inputs["corpus"]["fingerprint"] == corpus.fingerprint
-            else None
-        )
+        stored, source = Artefact.read_manifest(folder), Artefact.read_manifest(corpus)
+        if stored.kind == "targets" and stored.inputs["corpus"]["fingerprint"] == source.fingerprint:
+            return stored
     return None
 
 

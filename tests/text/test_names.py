@@ -10,7 +10,7 @@ from ttn_fast.config.settings import TopicSettings
 from ttn_fast.storage.artefact import Artefact
 from ttn_fast.text import tokeniser
 from ttn_fast.text.text_model import TextModel
-from ttn_fast.text.words import without_urls
+from ttn_fast.utils.urls import without_urls
 
 KEEP_ALL = TopicSettings(min_articles=1, max_share=1)
 

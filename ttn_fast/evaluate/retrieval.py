@@ -78,9 +78,7 @@ def evaluate_pairs(
         pairs = Corpus(corpus).require_images()
         unseen = overlap.unseen_images(pairs)
         left_out = {"images_trained_on": len(pairs) - len(unseen), "images_unchecked": overlap.unchecked}
-        scores = _score(
-            encoder, text_model, layer, "cosine" if layer == JOINT else losses.metric(trained), pairs, unseen
-        )
+        scores = _score(encoder, text_model, layer, losses.metric(trained, layer), pairs, unseen)
         return scores | left_out | {"layer": layer, "notes": overlap.notes} | trained.provenance
 
 

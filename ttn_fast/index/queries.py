@@ -12,7 +12,7 @@ from ttn_fast.index.words.keywords import Terms
 from ttn_fast.index.words.spelling import suggestion
 from ttn_fast.models import published
 from ttn_fast.models.joint_text import JointText
-from ttn_fast.text.text_model import TextModel, has_text, require_strings, require_text
+from ttn_fast.text.text_model import TextModel, has_text, no_known_word, require_strings, require_text, why_unread
 
 MOST_CHARACTERS = 1_000_000
 
@@ -102,15 +102,12 @@ class TextReader:
         )
 
     def _refuse_text(self, text: str, query: TextQuery) -> NoReturn:
-        words, has_topics = ", ".join(query.ignored[:20]), has_text(self._index.model)
         if not any(map(str.isalnum, text)):
             cause = "it has no letters or digits"
         elif query.terms is not None:
-            cause = f"no caption or article has {words or 'it'}"
+            cause = f"no caption or article has {', '.join(query.ignored[:20]) or 'it'}"
         else:
-            cause = (
-                f"the model {f'does not know {words}' if words else 'ignores stop words, numbers and single letters'}"
-            )
-        way_out = self._index.text_model.advice() if has_topics else "Try other words."
+            cause = why_unread(query.ignored)
+        way_out = self._index.text_model.advice() if has_text(self._index.model) else "Try other words."
         way_out = f"Did you mean {query.suggestion[:80]!r}?" if query.suggestion else way_out
-        raise InputError(f"No known word in {text[:80]!r}: {cause}. {way_out}")
+        raise no_known_word(text, cause, way_out)

@@ -62,7 +62,7 @@ class Searcher:
         self._device, self._gpu, self._keep = device, _named_gpu(device), keep
         self._lock, self._copies = threading.Lock(), Copies(self._index)
         model, layers = self._index.model, {layer for _, layer in self._index.vectors}
-        self._metrics = {layer: losses.metric(model) if layer == "prob" else "cosine" for layer in layers}
+        self._metrics = {layer: losses.metric(model, layer) for layer in layers}
         self._prepared: dict[tuple[str, str, int], Backend] = {}
         self._texts, self._samples = TextReader(self._index, device), dict[tuple[str, str], Backend]()
 

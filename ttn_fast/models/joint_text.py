@@ -11,12 +11,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 from safetensors import safe_open
 
-from ttn_fast.errors import InputError
 from ttn_fast.models.published import WEIGHTS, is_published
 from ttn_fast.storage.artefact import Artefact
 from ttn_fast.text.bags import TfIdf
 from ttn_fast.text.encoders import unit
-from ttn_fast.text.text_model import require_strings
+from ttn_fast.text.text_model import no_known_word, require_strings, why_unread
 from ttn_fast.text.tokens import Tokens
 from ttn_fast.utils.parallel import batched
 
@@ -39,12 +38,10 @@ class JointText:
 
     def embed_articles(self, texts: Iterable[str]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Batches of unit rows, and which of their texts the model can read. The others get zeros."""
-        from ttn_fast.text.tokeniser import Tokeniser
+        from ttn_fast.text.tokeniser import text_batches
 
-        if vocabulary := self.vocabulary:
-            texts, strings = itertools.tee(texts)
-            numbered = Tokeniser(vocabulary.number, vocabulary.drops_urls).batches(texts)
-            batches = (self._embed(list(itertools.islice(strings, len(each.lengths))), each) for each in numbered)
+        if self.vocabulary:
+            batches = (self._embed(list(each.strings), each.tokens) for each in text_batches(self.vocabulary, texts))
         else:
             batches = (self._embed(some, None) for some in batched(texts, _ARTICLES_AT_ONCE))
         return ((vectors, np.count_nonzero(vectors, axis=1) > 0) for vectors in batches)
@@ -53,9 +50,8 @@ class JointText:
         """Unlike an article, a query that the model cannot read is refused."""
         require_strings(texts)
         for text in itertools.filterfalse(self.can_embed, texts):
-            unknown = ", ".join(self.ignored(text)[:20])
-            cause = f"the model does not know {unknown}" if unknown else "it has none that the model reads"
-            raise InputError(f"No known word in {text[:80]!r}: {cause}.")
+            unknown = self.ignored(text)
+            raise no_known_word(text, why_unread(unknown) if unknown else "it has none that the model reads")
         return self._embed(texts, self.vocabulary.tokens(texts) if self.vocabulary else None)
 
     def can_embed(self, query: str) -> bool:

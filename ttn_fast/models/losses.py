@@ -60,6 +60,6 @@ def choose_loss(settings: ModelSettings, text: Artefact) -> Loss:
     return replace(LOSSES["sigmoid" if of_text == "kl" else "signed-sigmoid"], metric=of_text)
 
 
-def metric(model: Artefact) -> str:
-    """What a MODEL's pictures and texts are compared by."""
-    return choose_loss(ModelSettings.stored(model.settings), model).metric
+def metric(model: Artefact, layer: str = "prob") -> str:
+    """What a MODEL's vectors of that layer are compared by."""
+    return choose_loss(ModelSettings.stored(model.settings), model).metric if layer == "prob" else "cosine"

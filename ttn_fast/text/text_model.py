@@ -46,6 +46,10 @@ def require_text(model: Artefact) -> None:
         )
 
 
+def language(model: Artefact) -> str:
+    return _description(model)["language"]
+
+
 def metric(model: Artefact) -> str:
     """What the text encoder of a MODEL or of TARGETS compares by. An imported model is one of the paper's: KL."""
     return text_encoder(_description(model)["method"]).metric if has_text(model) else "kl"
@@ -85,20 +89,16 @@ class TextModel:
 
     def embed_articles(self, texts: Iterable[str]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Batches of vectors, and which of their texts have a known word."""
-        from ttn_fast.text.tokeniser import Tokeniser
+        from ttn_fast.text.tokeniser import text_batches
 
-        texts, strings = itertools.tee(texts)
-        for tokens in Tokeniser(self.vocabulary.number, self.vocabulary.drops_urls).batches(texts):
-            batch = TextBatch(tokens, list(itertools.islice(strings, len(tokens.lengths))))
-            yield self.encoder.embed(batch), tokens.lengths > 0
+        for batch in text_batches(self.vocabulary, texts):
+            yield self.encoder.embed(batch), batch.tokens.lengths > 0
 
     def embed_queries(self, texts: Sequence[str]) -> np.ndarray:
         """Unlike an article, a query with no known word is refused."""
         require_strings(texts)
         for text in itertools.filterfalse(self.can_embed, texts):
-            unknown = ", ".join(self.ignored(text)[:20])
-            cause = f"does not know {unknown}" if unknown else "ignores stop words, numbers and single letters"
-            raise InputError(f"No known word in {text[:80]!r}: the model {cause}. {self.advice()}")
+            raise no_known_word(text, why_unread(self.ignored(text)), self.advice())
         return self.encoder.embed(
             TextBatch(self.vocabulary.tokens(texts), texts, list(map(self.vocabulary.unknown, texts)))
         )
@@ -138,6 +138,16 @@ class TextModel:
         """For a query with no known word."""
         examples = dict.fromkeys(self.topic_words(topic, 1)[0] for topic in range(min(8, self.encoder.dimensions)))
         return f"Use words from its articles, such as {', '.join(examples)}."
+
+
+def no_known_word(query: str, cause: str, way_out: str = "") -> InputError:
+    return InputError(f"No known word in {query[:80]!r}: {cause}. {way_out}".rstrip())
+
+
+def why_unread(unknown: Sequence[str]) -> str:
+    """Why a model has no vector for a query with these unknown words."""
+    words = ", ".join(unknown[:20])
+    return f"the model does not know {words}" if words else "the model ignores stop words, numbers and single letters"
 
 
 def require_strings(texts: Iterable[object]) -> None:

@@ -3,6 +3,7 @@
 The result is that of `split_forms`. A batch is cut at ASCII separators, and only its distinct pieces reach Python.
 """
 
+import itertools
 from array import array
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -16,7 +17,7 @@ from ttn_fast.errors import InputError
 from ttn_fast.kernels.simd import kernel
 from ttn_fast.text.names import names
 from ttn_fast.text.pieces import Cut, cut
-from ttn_fast.text.tokens import Spill, Tokens, spilled
+from ttn_fast.text.tokens import Spill, TextBatch, Tokens, spilled
 from ttn_fast.text.words import LONGEST_WORD, Vocabulary, lemma, split_forms, stop_words, without_urls
 from ttn_fast.utils.log import Progress
 from ttn_fast.utils.parallel import map_ahead, thread_count
@@ -40,6 +41,13 @@ class Tokeniser:
     def _numbered(self, batch: Cut) -> Cut:
         words = list(map(self._numbers, batch.distinct.to_pylist()))
         return batch._replace(distinct=pa.array(words, pa.large_binary()))
+
+
+def text_batches(vocabulary: Vocabulary, texts: Iterable[str]) -> Iterator[TextBatch]:
+    """Many texts, both as that vocabulary's words and as written."""
+    texts, strings = itertools.tee(texts)
+    for tokens in Tokeniser(vocabulary.number, vocabulary.drops_urls).batches(texts):
+        yield TextBatch(tokens, list(itertools.islice(strings, len(tokens.lengths))))
 
 
 def _expanded(batch: Cut) -> Tokens:

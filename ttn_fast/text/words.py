@@ -15,7 +15,7 @@ from importlib import resources
 
 from ttn_fast.errors import InputError
 from ttn_fast.text.tokens import Tokens
-from ttn_fast.utils.urls import without_urls as without_urls
+from ttn_fast.utils.urls import without_urls
 
 _ASCII_WORD = re.compile(r"[a-z]{2,}")
 HAN = "\u3005\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U000323af"

@@ -13,7 +13,7 @@ from ttn_fast.sources.columns import names_a_picture
 from ttn_fast.storage.arrays import ArrayWriter
 from ttn_fast.storage.artefact import Artefact
 from ttn_fast.storage.tables import read_rows
-from ttn_fast.text.text_model import TextModel, has_text
+from ttn_fast.text import text_model
 from ttn_fast.text.words import likelier_language
 from ttn_fast.utils.log import Progress
 from ttn_fast.utils.parallel import batched
@@ -27,8 +27,8 @@ def image_texts(folder: Path) -> Iterator[dict[str, str]]:
 
 def language_of(model: Artefact, corpora: Sequence[Corpus], folder: Path) -> str:
     """That of the model's topics. A model without any leaves it to the texts."""
-    if has_text(model):
-        return TextModel.of(model).vocabulary.language
+    if text_model.has_text(model):
+        return text_model.language(model)
     captions = filter(None, (texts["caption"] for texts in image_texts(folder)))
     return likelier_language(itertools.chain(*(corpus.texts() for corpus in corpora), captions), "en") or "en"
 
