@@ -22,6 +22,7 @@ from ttn_fast.utils.files import PathLike
 
 IMAGES_FOR_PAPER = 50_000
 SIZES = ("model.image_size", "model.crop_size")
+_PATCH = 16  # a CaffeNet's crops are odd, and other networks want whole patches or strides
 MAX_BYTES = 2**16  # of a recipe file
 
 
@@ -104,15 +105,21 @@ RECIPES = {recipe.name: recipe for recipe in (PAPER, PAPER_NETWORK, LARGE_BATCH,
 
 
 def resolve(recipe: PathLike | None, settings: Mapping[str, Any] | None, default: str = "small") -> Recipe:
-    """The named recipe or TOML file, or else `default`, with `settings` on top. A backbone brings `pretrained`."""
+    """The named recipe or TOML file, or else `default`, with `settings` on top.
+
+    A pretrained backbone brings the recipe `pretrained`. A timm network from scratch takes what a CaffeNet would.
+    """
     name, from_file = _read(recipe)
     values = from_file | dict(settings or {})
-    if values.get("model.backbone", "caffenet") not in NETWORKS:
+    if values.get("model.backbone", "caffenet") not in NETWORKS and values.get("model.pretrained", True):
         default = PRETRAINED.name
     chosen = RECIPES[name or default]
-    if values.get("model.backbone", chosen.model.backbone) not in NETWORKS:  # one size alone stands for both
-        values = {size: values[given] for size in SIZES for given in SIZES if given in values} | values
-    return chosen.changed(values)
+    if values.get("model.backbone", chosen.model.backbone) in NETWORKS:
+        return chosen.changed(values)
+    sizes = {size: values[given] for size in SIZES for given in SIZES if given in values}  # one stands for both
+    if not sizes and not values.get("model.pretrained", True):
+        sizes = {"model.crop_size": chosen.model.crop_size // _PATCH * _PATCH}
+    return chosen.changed(sizes | values)
 
 
 def asked(recipe: PathLike | None, settings: Mapping[str, Any] | None) -> set[str]:
@@ -124,8 +131,9 @@ def as_begun(recipe: Recipe, stored: Mapping[str, Any], given: Collection[str]) 
     """For a stored result: a default that was added since, or came from its backbone or corpus, stays as it was."""
     sections, was = {name.partition(".")[0] for name in stored}, completed(stored)
     own = (name for section in sections & recipe.sections().keys() for name in recipe.sections()[section].by_name())
-    has_backbones = recipe.model.is_pretrained and was["model.backbone"] not in NETWORKS
-    derived = [*SIZES * has_backbones, *["topics.language"] * (recipe.topics.language == "auto")]
+    has_backbones = recipe.model.is_pretrained and ModelSettings.stored(stored).is_pretrained
+    of_corpus = [name for name in ("topics.language", "topics.count") if recipe.topics.by_name()[name] == "auto"]
+    derived = [*SIZES * has_backbones, *of_corpus]
     kept = {name: was[name] for name in own if name not in stored or name in derived}
     kept = {name: value for name, value in kept.items() if name not in given}
     with suppress(InputError):  # they do not go with what was given, so this is another run anyway

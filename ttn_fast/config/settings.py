@@ -1,5 +1,6 @@
 """Every setting, by section. `docs/settings.md` is written from this file."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -38,12 +39,20 @@ class IngestSettings(Settings):
     quality: int = setting(90, "JPEG quality of the packed images.", least=1, most=100)
 
 
+_AUTO_TOPICS_FACTOR, _FEWEST_AUTO_TOPICS, _MOST_AUTO_TOPICS = 1.0, 4, 400
+
+
 @dataclass(frozen=True)
 class TopicSettings(Settings):
     section = "topics"
 
     method: str = setting("lda", "How a text becomes a vector: lda, word2vec, doc2vec, fasttext or glove.")
-    count: int = setting(40, "Number of topics, or of the vectors' dimensions.", least=2, most=4096)
+    count: int | Literal["auto"] = setting(
+        40,
+        "Number of topics, or of the vectors' dimensions. `auto` follows the number of articles.",
+        least=2,
+        most=4096,
+    )
     passes: int | Literal["auto"] = setting(
         "auto", "Passes over the corpus. `auto` is 20 for LDA and 50 for vectors, and fewer for a large one.", least=1
     )
@@ -66,6 +75,11 @@ class TopicSettings(Settings):
     start: Literal["nmf", "random"] = setting(
         "nmf", "Where LDA starts. `nmf` finds clearer topics, above all in a small corpus."
     )
+
+    def count_for(self, articles: int) -> int:
+        if self.count != "auto":
+            return self.count
+        return min(max(round(_AUTO_TOPICS_FACTOR * articles**0.5), _FEWEST_AUTO_TOPICS), _MOST_AUTO_TOPICS)
 
 
 @dataclass(frozen=True)
@@ -108,6 +122,7 @@ def _check_caffenet(settings: "ModelSettings") -> None:
 
 CAFFENET = NetworkSpec("ttn_fast.models.caffenet:CaffeNet", check=_check_caffenet)
 PRETRAINED = NetworkSpec("ttn_fast.models.pretrained:PretrainedNet")  # for any name that is not registered
+TIMM = NetworkSpec("ttn_fast.models.timm_net:TimmNet")  # for such a name with `model.pretrained=false`
 NETWORKS = {"caffenet": CAFFENET, "caffenet-bn": CAFFENET, "caffenet-6": CAFFENET}
 
 
@@ -128,6 +143,7 @@ class ModelSettings(Settings):
         "`caffenet`; `caffenet-bn`, with batch norm for LRN, no groups, and pool5 averaged before fc6; `caffenet-6`, "
         "without conv1 and conv2, for small images; or a pretrained model's timm name, Hugging Face name or folder.",
     )
+    pretrained: bool = setting(True, "With false, a timm backbone starts from random weights. A CaffeNet always does.")
     finetune: bool = setting(False, "Train a pretrained backbone too. Otherwise its features are computed once.")
     channels: tuple[int, int, int, int, int] = setting(
         (96, 256, 384, 384, 256), "Widths of conv1 to conv5. `caffenet-6` takes the last three.", least=2, most=8192
@@ -148,11 +164,16 @@ class ModelSettings(Settings):
 
     @property
     def spec(self) -> NetworkSpec:
-        return NETWORKS.get(self.backbone, PRETRAINED)
+        return NETWORKS.get(self.backbone, PRETRAINED if self.pretrained else TIMM)
 
     @property
     def is_pretrained(self) -> bool:
-        return self.backbone not in NETWORKS
+        return self.spec is PRETRAINED
+
+    @property
+    def is_timm(self) -> bool:
+        """A timm architecture that trains from scratch."""
+        return self.spec is TIMM
 
     @property
     def is_caffenet(self) -> bool:
@@ -189,25 +210,43 @@ class TrainSettings(Settings):
         520_000, "Updates. `auto` is 24 epochs, between 200 and 10,000 steps.", least=1
     )
     batch_size: int = setting(128, "Images in a step.", least=1, most=65_536)
-    optimizer: Literal["sgd", "apex", "muon"] = setting(
-        "sgd", "Caffe's SGD, the same on apex's FusedSGD, or Muon with AdamW for the biases, norms, fc8 and a backbone."
+    loss: Literal["sigmoid", "kl", "joint"] = setting(
+        "sigmoid",
+        "The topics' loss: the paper's sigmoid cross-entropy, or `kl` from a softmax. A joint head adds its own. "
+        "With `joint`, that head's loss alone shapes pool5, and the topics are learned on top of it.",
+    )
+    optimizer: Literal["sgd", "apex", "muon", "adamw"] = setting(
+        "sgd",
+        "Caffe's SGD; the same on apex's FusedSGD; Muon, with AdamW for biases, norms, heads and a pretrained "
+        "backbone; or AdamW for everything.",
     )
     learning_rate: float = setting(0.001, "The highest rate.", least=0)
     backbone_rate: float = setting(
         0.01, "The share of that rate at which a pretrained backbone is fine-tuned.", least=0
     )
-    schedule: Literal["step", "linear"] = setting(
-        "step", "`step` divides the rate by 10 every `drop_every` steps. `linear` lowers it to zero at the last step."
+    schedule: Literal["step", "linear", "cosine"] = setting(
+        "step",
+        "`step` divides the rate by 10 every `drop_every` steps. `linear` and `cosine` lower it to zero at the end.",
     )
     drop_every: int = setting(250_000, "Steps between drops of the `step` schedule.", least=1)
     warmup: int = setting(0, "Steps over which the rate first rises.", least=0)
     momentum: float = setting(0.9, "Momentum.", least=0, most=0.999)
     weight_decay: float = setting(5e-4, "Decay of the weights, not of biases or norms.", least=0)
     mixup: bool = setting(False, "Blend each sample, and its target, with another of the batch.")
+    crop_scale: float = setting(
+        0.0,
+        "Take random resized crops that cover at least this share of the picture. 0 takes the paper's crops.",
+        least=0,
+        most=1,
+    )
+    keep: Literal["last", "best"] = setting(
+        "last", "The weights that the model gets: the last, or those that did best on the held-out pictures."
+    )
     precision: Literal["auto", "fp32", "bf16", "fp16"] = setting(
         "auto", "What the network computes in. Weights are kept in fp32."
     )
     cuda_graph: bool = setting(True, "On a GPU, replay the step as one CUDA graph.")
+    compile: bool = setting(False, "Run a timm network or a fine-tuned backbone through `torch.compile`.")
     log_every: int = setting(20, "Steps between lines of metrics.jsonl.", least=1)
     checkpoint_every: int = setting(2000, "Steps between checkpoints, each with the held-out loss.", least=1)
     checkpoint_seconds: float | Literal["auto"] = setting(
@@ -227,7 +266,11 @@ class TrainSettings(Settings):
 
     def learning_rate_at(self, step: int, steps: int) -> float:
         """The rate of the update that follows `step` finished ones."""
-        decay = 0.1 ** (step // self.drop_every) if self.schedule == "step" else 1 - step / steps
+        decay = {
+            "step": 0.1 ** (step // self.drop_every),
+            "linear": 1 - step / steps,
+            "cosine": (1 + math.cos(math.pi * step / steps)) / 2,
+        }[self.schedule]
         return self.learning_rate * decay * min(1, (step + 1) / (self.warmup + 1))
 
 

@@ -31,7 +31,8 @@ def fit_topics(corpus_path: PathLike, out: PathLike, settings: TopicSettings, se
             f"{source.path} has too few articles for a topic model: {count}. "
             f"Ingest at least {MIN_ARTICLES}; clear topics take hundreds."
         )
-    if is_detected := settings.language == "auto":  # the manifest names the language itself, for the later stages
+    settings = replace(settings, count=settings.count_for(count))  # the manifest names what `auto` came to
+    if is_detected := settings.language == "auto":
         settings = replace(settings, language=_detected_language(corpus))
     plan = Plan(settings.by_name() | {"seed": seed}, {"corpus": source.fingerprint}, {"corpus": source.path})
     with open_output(out, "targets", overwrite, reads=[source.path]) as output:

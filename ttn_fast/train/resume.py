@@ -22,6 +22,7 @@ from ttn_fast.utils.files import sync_folder
 _STAGED, _COMMITTED = ".ttn-next-run", ".ttn-taking-over"
 FREE_TO_CHANGE = {
     "feed.loader",
+    "train.compile",
     "train.cuda_graph",
     "train.log_every",
     "train.checkpoint_every",

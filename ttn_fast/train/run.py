@@ -120,7 +120,7 @@ class TopicTrainer(Trainer):
             )
         tune_process(device)
         self._precision, self._why_precision = choose_precision(settings.precision, device)
-        dtype, loss = DTYPES[self._precision], choose_loss(model, targets.artefact)
+        dtype, loss = DTYPES[self._precision], choose_loss(model, targets.artefact, settings.loss)
         mean_targets = torch.from_numpy(targets.of_images(images[:: 1 + len(images) // _ROWS_FOR_MEAN]).mean(axis=0))
         network = new_network(model, mean_targets, config.seed, loss)
         if folder and isinstance(network, PretrainedNet) and model.is_frozen:
