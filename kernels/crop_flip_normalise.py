@@ -18,12 +18,12 @@ CELL = 4
 PACKED_CHANNELS = 3 * CELL * CELL
 MEAN_BGR = (104.007, 116.669, 122.679)
 
-_RUN = 3 * CELL  # one row of a cell, in values
-_MEANS = np.resize(np.array(MEAN_BGR, np.float32), LANES)
-_VALUES_PER_THREAD = 8  # of the CUDA kernel
+RUN = 3 * CELL  # one row of a cell, in values
+MEANS = np.resize(np.array(MEAN_BGR, np.float32), LANES)
+VALUES_PER_THREAD = 8  # of the CUDA kernel
 
-_to_bgr = shuffler([i - i % 3 + 2 - i % 3 for i in range(_RUN)] + [0] * (LANES - _RUN))
-_to_flipped_bgr = shuffler([*reversed(range(_RUN))] + [0] * (LANES - _RUN))
+to_bgr = shuffler([i - i % 3 + 2 - i % 3 for i in range(RUN)] + [0] * (LANES - RUN))
+_to_flipped_bgr = shuffler([*reversed(range(RUN))] + [0] * (LANES - RUN))
 
 
 def crop_flip_normalise(
@@ -40,7 +40,7 @@ def crop_flip_normalise(
     cells = -(-size // CELL)
     packed = pixels_NHWC.new_empty(len(samples), cells, cells, PACKED_CHANNELS, dtype=dtype)
     if cuda.has_kernel("crop_flip_normalise", packed):
-        per_image = cuda.blocks(packed[0].numel() // _VALUES_PER_THREAD)
+        per_image = cuda.blocks(packed[0].numel() // VALUES_PER_THREAD)
         arguments = cuda.upload(samples, packed.device), height, width, size, *MEAN_BGR, per_image, packed
         cuda.launch("crop_flip_normalise", "crop", [dtype], len(samples) * per_image, pixels_NHWC, *arguments)
     elif has_cpu_kernel(packed):
@@ -78,20 +78,20 @@ def unpack(packed: Tensor, size: int) -> Tensor:
 def _crop(pixels: np.ndarray, samples: np.ndarray, size: int, packed: np.ndarray) -> None:
     _, height, width, _ = pixels.shape
     for line in prange(len(samples)):
-        n, cells, means = np.int64(line), packed.shape[1], load(_MEANS, 0, LANES)
+        n, cells, means = np.int64(line), packed.shape[1], load(MEANS, 0, LANES)
         top, left, flipped = samples[n, 0] * height + samples[n, 1], samples[n, 2], samples[n, 3]
         for y in range(cells * CELL):
             for cell in range(cells):
-                at = ((n * cells + y // CELL) * cells + cell) * PACKED_CHANNELS + y % CELL * _RUN
+                at = ((n * cells + y // CELL) * cells + cell) * PACKED_CHANNELS + y % CELL * RUN
                 x = cell * CELL
                 columns = min(CELL, size - x) if y < size else 0
                 first = left + size - x - CELL if flipped else left + x
                 if columns == CELL:
-                    run = load(pixels, ((top + y) * width + first) * 3, _RUN)
-                    store(packed, at, _RUN, (_to_flipped_bgr(run) if flipped else _to_bgr(run)) - means)
+                    run = load(pixels, ((top + y) * width + first) * 3, RUN)
+                    store(packed, at, RUN, (_to_flipped_bgr(run) if flipped else to_bgr(run)) - means)
                     continue
-                store(packed, at, _RUN, means * 0)
+                store(packed, at, RUN, means * 0)
                 for i in range(columns):  # the last cell of a row, when the size is no multiple of 4
                     source = first + CELL - 1 - i if flipped else first + i
                     pixel = load(pixels, ((top + y) * width + source) * 3, 3)
-                    store(packed, at + 3 * i, 3, _to_bgr(pixel) - means)
+                    store(packed, at + 3 * i, 3, to_bgr(pixel) - means)

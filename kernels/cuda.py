@@ -19,6 +19,7 @@ from ttn_fast.utils.log import logger
 SOURCES = (
     "sigmoid_cross_entropy",
     "crop_flip_normalise",
+    "crop_resize",
     "bias_relu_pool_lrn",
     "dropout",
     "sgd_update",

@@ -10,6 +10,7 @@ from torch import Tensor
 from ttn_fast.kernels import (
     bias_relu_pool_lrn,
     crop_flip_normalise,
+    crop_resize,
     cuda,
     dropout,
     kl_reference,
@@ -56,6 +57,10 @@ def _cases(source: str, device: torch.device, dtype: torch.dtype, batch: int) ->
         pixels = torch.randint(256, (batch, 256, 256, 3), dtype=torch.uint8, device=device)
         run = partial(_cropped, pixels, np.random.default_rng(0).integers((30, 30, 2), size=(batch, 3)))
         yield "crop", crop_flip_normalise.crop_flip_normalise, crop_flip_normalise.reference, run
+    elif source == "crop_resize":
+        pixels = torch.randint(256, (batch, 256, 256, 3), dtype=torch.uint8, device=device)
+        boxes = np.random.default_rng(0).integers((0, 0, 0, 60, 60), (9, 9, 2, 249, 249), (batch, 5))
+        yield "resized crop", crop_resize.crop_resize, crop_resize.reference, partial(_cropped, pixels, boxes)
     elif source == "bias_relu_pool_lrn":
         for shape, pool, lrn in [
             ((96, 55, 55), Pool(), True),

@@ -18,6 +18,7 @@ KERNELS = {
     "dropout": {"mask": [TYPES, WIDTHS]},
     "sgd_update": {"update": [TYPES, TYPES, WIDTHS]},
     "crop_flip_normalise": {"crop": [TYPES]},
+    "crop_resize": {"crop": [TYPES]},
     "kl_topk": {"scan": []},
     "resize_planes": {"resize": []},
     "bias_relu_pool_lrn": {

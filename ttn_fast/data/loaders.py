@@ -22,6 +22,7 @@ from ttn_fast.data.sampler import Samples
 from ttn_fast.errors import InputError
 from ttn_fast.kernels import cuda
 from ttn_fast.kernels.crop_flip_normalise import crop_flip_normalise, unpack
+from ttn_fast.kernels.crop_resize import crop_resize
 from ttn_fast.sources.pictures import Unusable
 from ttn_fast.text.targets import Targets
 from ttn_fast.utils.devices import free_memory
@@ -99,7 +100,8 @@ class DecodingLoader:
     def _crop(self, batch: _Pictures) -> tuple[Samples, Tensor]:
         samples, pixels, places = batch
         pixels = resized(pixels.to(self.decoders.device), self.model.image_size)
-        return samples, crop_flip_normalise(pixels, samples.crops, self.model.crop_size, self.dtype, places)
+        crop = crop_resize if samples.has_boxes else crop_flip_normalise
+        return samples, crop(pixels, samples.crops, self.model.crop_size, self.dtype, places)
 
     def _decoded(self, batches: Iterable[Samples]) -> Iterator[_Pictures]:
         asked, delivered = itertools.tee(batches)

@@ -16,33 +16,59 @@ from ttn_fast.utils.parallel import low_priority_thread
 
 _MOST_HELD_OUT = 1000
 _LARGE_CORPUS = 2000  # a smaller one is shuffled anew for each batch, in less time than a thread takes to start
-_SPLIT, _ORDER, _CROP, _MIXUP, _DRAW, _PASSAGE = range(6)
+_SPLIT, _ORDER, _CROP, _MIXUP, _DRAW, _PASSAGE, _BOX = range(7)
+_WIDEST = 4 / 3  # of a box, as its width over its height or the other way round
+_TRIES = 10  # to draw a box that fits
 
 
 class Samples(NamedTuple):
     ids: np.ndarray  # rows in the corpus
-    crops: np.ndarray  # [n, 3]: top, left, flipped
+    crops: np.ndarray  # [n, 3]: top, left, flipped; or [n, 5], with the height and width of a box to resize
     targets: Any = None  # `loaders.with_targets` puts a tensor of [n, topics] here
     texts: tuple[Any, ...] = ()  # arrays for the joint head, which `with_targets` uploads
 
+    @property
+    def has_boxes(self) -> bool:
+        return self.crops.shape[1] == 5
+
 
 class Sampler:
-    """Epochs follow one another without a gap, so every batch is full, however few the images."""
+    """Epochs follow one another without a gap, so every batch is full, however few the images.
 
-    def __init__(self, images: np.ndarray, batch_size: int, model: ModelSettings, seed: int) -> None:
+    With a `crop_scale`, the crops are random boxes that cover at least that share of the picture, to the nearest pixel.
+    """
+
+    def __init__(
+        self, images: np.ndarray, batch_size: int, model: ModelSettings, seed: int, crop_scale: float = 0.0
+    ) -> None:
         self._images, self.batch_size, self.model, self.seed = images, batch_size, model, seed
-        self._offsets = model.image_size - model.crop_size + 1
+        self._crop_scale = crop_scale
         self._orders: dict[int, Future[np.ndarray]] = {}
 
     def at(self, step: int) -> Samples:
         positions = step * self.batch_size + np.arange(self.batch_size)
         epochs, places = np.divmod(positions, len(self._images))
         ids = np.concatenate([self._shuffled(epoch)[places[epochs == epoch]] for epoch in np.unique(epochs)])
-        draws = _hash(self.seed, _CROP, positions[:, None], np.arange(3))
-        return Samples(ids, (draws % np.array([self._offsets, self._offsets, 2], np.uint64)).astype(np.int64))
+        return Samples(ids, self._crops(positions))
 
     def starting_at(self, step: int) -> Iterator[Samples]:
         return map(self.at, itertools.count(step))
+
+    def _crops(self, positions: np.ndarray) -> np.ndarray:
+        sides = self._box_sides(positions) if self._crop_scale else np.full((len(positions), 2), self.model.crop_size)
+        choices = np.column_stack([self.model.image_size - sides + 1, np.full(len(positions), 2)]).astype(np.uint64)
+        crops = (_hash(self.seed, _CROP, positions[:, None], np.arange(3)) % choices).astype(np.int64)
+        return np.column_stack([crops, sides]) if self._crop_scale else crops
+
+    def _box_sides(self, positions: np.ndarray) -> np.ndarray:
+        """Heights and widths, distributed as torchvision's: the first try that fits, or else the whole picture."""
+        side, tries = self.model.image_size, np.arange(2 * _TRIES).reshape(2, 1, _TRIES)
+        area, shape = _uniform(self.seed, _BOX, positions[:, None], tries)
+        square = side * np.sqrt(self._crop_scale + (1 - self._crop_scale) * area)
+        stretch = _WIDEST ** (shape - 0.5)
+        tried = np.stack([square / stretch, square * stretch], 2).round().astype(np.int64).clip(min=1)
+        fits = (tried <= side).all(2)
+        return np.where(fits.any(1, keepdims=True), tried[np.arange(len(positions)), fits.argmax(1)], side)
 
     def _shuffled(self, epoch: int) -> np.ndarray:
         """A large corpus's next epoch is shuffled meanwhile: for all of Wikipedia that lasts 200 steps of a GPU."""
@@ -92,12 +118,16 @@ def mixup_weight(seed: int, step: int) -> float:
 
 def passage_draws(count: int, seed: int, step: int) -> np.ndarray:
     """`[2, count]` numbers in [0, 1), which choose the texts of a step's samples."""
-    return (_hash(seed, _PASSAGE, step, np.arange(2)[:, None], np.arange(count)) >> 32) / 2**32
+    return _uniform(seed, _PASSAGE, step, np.arange(2)[:, None], np.arange(count))
 
 
 def drawn(numbers: np.ndarray, count: int, seed: int, draw: int) -> np.ndarray:
     """Up to `count` of those distinct `numbers`. Each `draw` takes others."""
     return numbers[np.argsort(_hash(seed, _DRAW, draw, numbers))[:count]]
+
+
+def _uniform(*keys: int | np.ndarray) -> np.ndarray:
+    return (_hash(*keys) >> 32) / 2**32
 
 
 def _hash(*keys: int | np.ndarray) -> np.ndarray:
