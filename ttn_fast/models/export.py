@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ttn_fast.config.settings import CAFFENET, JOINT, PRETRAINED, ModelSettings
+from ttn_fast.config.settings import CAFFENET, JOINT, PRETRAINED, TIMM, ModelSettings
 from ttn_fast.errors import InputError, require
 from ttn_fast.kernels.crop_flip_normalise import MEAN_BGR
 from ttn_fast.models import plain
@@ -18,12 +18,13 @@ from ttn_fast.models.factory import WEIGHTS, load_network, save_tensors
 from ttn_fast.models.losses import LOSSES, choose_loss
 from ttn_fast.models.network import Network
 from ttn_fast.models.pretrained import PretrainedNet
+from ttn_fast.models.timm_net import TimmNet
 from ttn_fast.storage.artefact import FORMAT_1, MANIFEST, Artefact
 from ttn_fast.storage.output import Plan, open_output
 from ttn_fast.utils.files import PathLike, atomic, write_json
 
 _OUTPUTS = ("prob", "fc7", "fc6", "pool5")
-_PLAIN_LOSSES = LOSSES["sigmoid"], LOSSES["signed-sigmoid"]
+_PLAIN_LOSSES = LOSSES["sigmoid"], LOSSES["signed-sigmoid"], LOSSES["kl"]
 _OPSET = 18
 _MOST_ONNX_BYTES = 3 * 2**29  # beyond this, the exporter no longer writes one file
 
@@ -45,7 +46,7 @@ def export_model(model: PathLike, out: PathLike, *, format: str = "onnx", overwr
         raise InputError(f"--format must be onnx or torch, not {format!r}.")
     trained = Artefact.open(model, "model")
     settings = ModelSettings.stored(trained.settings)
-    if settings.spec not in (CAFFENET, PRETRAINED) or choose_loss(settings, trained) not in _PLAIN_LOSSES:
+    if settings.spec not in (CAFFENET, PRETRAINED, TIMM) or choose_loss(settings, trained) not in _PLAIN_LOSSES:
         raise InputError(
             f"{settings.backbone}, with this loss, has no plain PyTorch form in models/plain.py to export."
         )
@@ -145,9 +146,11 @@ def _config(network: Network, trained: Artefact) -> dict[str, Any]:
             f"crop). Give it as uint8 RGB, [batch, {side}, {side}, 3]. Cropping and normalising happen inside."
         ),
         "measure": network.loss.metric,
+        "loss": network.loss.name,
         **{name.removeprefix("model."): value for name, value in settings.by_name().items()},
         "mean_bgr": MEAN_BGR,
         "fc6_inputs": network.fc6.in_features,
         "topics": network.fc8.out_features,
         "pretrained": network.backbone.description if isinstance(network, PretrainedNet) else None,
+        "timm": network.architecture if isinstance(network, TimmNet) else None,
     }

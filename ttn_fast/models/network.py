@@ -24,7 +24,7 @@ from ttn_fast.models.losses import Loss
 from ttn_fast.storage.artefact import Artefact
 
 Trunk = Generator[tuple[str, Tensor], None, Tensor]  # yields the stages before pool5, and returns pool5
-HEADS_AND_BACKBONE = ("fc8.", "joint.", "backbone.")  # their weights stay in float32, and Muon leaves them to AdamW
+_HEADS_AND_BACKBONE = ("fc8.", "joint.", "backbone.")
 
 
 class Network(nn.Module, ABC):
@@ -103,8 +103,10 @@ class Network(nn.Module, ABC):
 
     def features_of(self, images: Tensor, layers: Sequence[str]) -> dict[str, Tensor]:
         """`features` of several layers from one pass, which stops at the last of them. Also takes `max5`."""
+        return self.features_from(self.pool5(images), layers)
+
+    def features_from(self, pool5: Tensor, layers: Sequence[str]) -> dict[str, Tensor]:
         wanted, found = {layer if layer == "max5" else check_layer(layer) for layer in layers}, {}
-        pool5 = self.pool5(images)
         if "max5" in wanted:  # conv5's global maximum, as pool5's windows cover all of it
             found["max5"] = pool5.amax((2, 3)).float()
         if JOINT in wanted:
@@ -127,10 +129,21 @@ class Network(nn.Module, ABC):
         return dtype
 
     def compute_in(self, dtype: torch.dtype) -> Self:
-        for name, parameter in self.named_parameters():
-            if parameter.ndim > 1 and not name.startswith(HEADS_AND_BACKBONE):
-                parameter.data = parameter.data.to(dtype)
+        for weight in map(self.get_parameter, self.hidden_weights()):
+            weight.data = weight.data.to(dtype)
         return self
+
+    def compile_trunk(self) -> None:
+        """Have `torch.compile` run the layers before pool5 in training."""
+        raise InputError(
+            f"train.compile is for a timm network or a fine-tuned backbone, and {self.settings.backbone} is neither. "
+            "Leave it out."
+        )
+
+    def hidden_weights(self) -> list[str]:
+        """The names of the matrices and filters that mixed precision lowers, and that Muon orthogonalises."""
+        named = self.named_parameters()
+        return [name for name, weight in named if weight.ndim > 1 and not name.startswith(_HEADS_AND_BACKBONE)]
 
     def add_dense_layers(self, inputs: int, topics: int) -> None:
         self.fc6 = nn.Linear(inputs, self.settings.hidden)

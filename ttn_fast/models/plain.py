@@ -4,7 +4,8 @@
     pixels = torch.stack([network.preprocess(PIL.Image.open(path)) for path in paths])
     topics, fc7 = network(pixels), network(pixels, layer="fc7")
 
-config.json states the preprocessing. A pretrained backbone also needs the library that config.json names.
+config.json states the preprocessing. A pretrained backbone also needs the library that config.json names, and a timm
+architecture needs timm.
 """
 
 import contextlib
@@ -24,6 +25,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 dependencies = ["numpy", "PIL", "safetensors", "torch"]  # torch.hub checks these
+TIMM_DEVIATION = 64  # a timm architecture sees pixels less their mean, over this
 
 
 def model() -> "TextTopicNet":
@@ -42,6 +44,8 @@ class TextTopicNet(nn.Module):
         self.config, self._has_batch_norm = config, config["backbone"].startswith("caffenet-bn")
         if config["pretrained"]:
             self.backbone = Backbone(config["pretrained"])
+        elif config["timm"]:
+            self.timm = timm_architecture(config["timm"], config["crop_size"])
         else:
             c1, c2, c3, c4, c5 = config["channels"]
             groups, bias = (1, False) if self._has_batch_norm else (2, True)
@@ -93,22 +97,30 @@ class TextTopicNet(nn.Module):
         return {name: F.normalize(values) if name == "joint" else values for name, values in found.items()}
 
     def _one_view(self, rgb: Tensor) -> dict[str, Tensor]:
+        mean_bgr = rgb.new_tensor(self.config["mean_bgr"])[:, None, None]
         if self.config["pretrained"]:
             pool5 = self.backbone(rgb)
             x = F.layer_norm(pool5, pool5.shape[1:])
+        elif self.config["timm"]:
+            pool5 = self.timm((rgb - mean_bgr.flip(0)) / TIMM_DEVIATION)
+            x = F.layer_norm(pool5, pool5.shape[1:])
         else:
-            pool5 = self._convolutions(rgb.flip(1) - rgb.new_tensor(self.config["mean_bgr"])[:, None, None])
+            pool5 = self._convolutions(rgb.flip(1) - mean_bgr)
             x = pool5.mean((2, 3)) if self._has_batch_norm else pool5.flatten(1)
         fc6 = self.fc6(x).relu()
         fc7 = self.fc7(F.dropout(fc6, self.config["dropout"], self.training)).relu()
         logits = self.fc8(F.dropout(fc7, self.config["dropout"], self.training))
-        # The sigmoids, scaled to sum to 1. Written so, it stays finite where they all underflow.
-        prob = (-F.softplus(-logits)).softmax(1) if self.config["measure"] == "kl" else (logits / 2).tanh()
-        found = {"pool5": pool5.flatten(1), "fc6": fc6, "fc7": fc7, "prob": prob, "logits": logits}
+        found = {"pool5": pool5.flatten(1), "fc6": fc6, "fc7": fc7, "prob": self._prob(logits), "logits": logits}
         if "joint" in self.config["outputs"]:
             is_clip_like = self.config["pretrained"] and self.config["pretrained"].get("joint")
             found["joint"] = F.normalize(self.joint["image"](F.normalize(pool5) if is_clip_like else x))
         return found
+
+    def _prob(self, logits: Tensor) -> Tensor:
+        if self.config["loss"] == "kl":
+            return logits.softmax(1)
+        # The sigmoids, scaled to sum to 1. Written so, it stays finite where they all underflow.
+        return (-F.softplus(-logits)).softmax(1) if self.config["measure"] == "kl" else (logits / 2).tanh()
 
     def _convolutions(self, x: Tensor) -> Tensor:
         pooled, plain = ([self.conv1], []) if self._is_short else ([self.conv1, self.conv2], [self.conv3])
@@ -188,6 +200,20 @@ def _known_to_timm(architecture: str) -> str:
     if architecture not in timm.list_models():
         raise ValueError(f"timm {timm.__version__} has no architecture {architecture}")
     return architecture
+
+
+def timm_architecture(name: str, size: int) -> nn.Module:
+    """With random weights and no classifier. Its dropout and stochastic depth are off: no run could resume them."""
+    import timm
+
+    is_fixed = getattr(timm.get_pretrained_cfg(_known_to_timm(name)), "fixed_input_size", False)
+    sizes: dict[str, Any] = {"img_size": size} if is_fixed else {}
+    found = timm.create_model(name, num_classes=0, **sizes)
+    for module in found.modules():
+        for rate in ("drop_prob", "drop_rate", *["p"] * isinstance(module, nn.Dropout)):
+            if hasattr(module, rate):
+                setattr(module, rate, 0.0)
+    return found
 
 
 def _timm_model(config: dict[str, Any], weights: Path | None) -> nn.Module:

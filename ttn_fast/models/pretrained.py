@@ -1,7 +1,7 @@
 """The dense layers of CaffeNet on a pretrained backbone, whose one vector an image stands as pool5."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Self
 
@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ttn_fast.config.settings import ModelSettings
+from ttn_fast.errors import InputError
 from ttn_fast.kernels.crop_flip_normalise import MEAN_BGR
 from ttn_fast.kernels.tensors import accumulator
 from ttn_fast.models.backbones import published_backbone, stored_backbone
@@ -39,6 +40,7 @@ class PretrainedNet(Network):
             self.add_dense_layers(self.backbone.description["width"], outputs)
         self._lowered: torch.dtype | None = None
         self._operators: FrozenOperators | None = None
+        self._compiled: Callable[[Tensor], Tensor] | None = None
         self.register_buffer("_mean_bgr", torch.tensor(MEAN_BGR)[:, None, None], persistent=False)
 
     @property
@@ -67,6 +69,11 @@ class PretrainedNet(Network):
         self._operators = None if learns else FrozenOperators()
         return super().compute_in(dtype)
 
+    def compile_trunk(self) -> None:
+        if self.settings.is_frozen:
+            raise InputError("A frozen backbone takes no part in the steps. Drop train.compile, or set model.finetune.")
+        self._compiled = torch.compile(self.backbone.forward, dynamic=False)
+
     def for_inference(self, dtype: torch.dtype, int8: bool = False) -> torch.dtype:
         super().for_inference(dtype)
         self._operators = FrozenOperators(int8)
@@ -87,7 +94,7 @@ class PretrainedNet(Network):
         if images.dtype == torch.bfloat16:  # it tinted flat white, which moved a CLIP's vector of a diagram
             rgb = rgb.round()
         with torch.autocast(rgb.device.type, self._lowered, enabled=self._lowered is not None):
-            return accumulator(self.backbone(rgb))
+            return accumulator((self._compiled if self._compiled and self.training else self.backbone)(rgb))
 
     def fc6_input(self, pool5: Tensor) -> Tensor:
         """Backbones differ widely in scale."""

@@ -70,6 +70,8 @@ def why_eager(
         return "there is no GPU in use"
     if not settings.cuda_graph:
         return "as asked"
+    if settings.compile:
+        return "torch.compile runs the network"
     if model.is_pretrained:
         return "a pretrained backbone's code may wait for the GPU"
     if has_ddp and "nccl" not in torch.distributed.get_backend():
@@ -86,6 +88,7 @@ def why_eager(
         precision,
         has_ddp,
         failed_kernels,
+        *[model.crop_size] * model.is_timm,
     ]
     (result,) = selftest.results("the graphed step", {"graph": test}, device).values()
     return result.problem and f"it failed its self-test: {result.problem}"

@@ -8,17 +8,18 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
 from ttn_fast.config.settings import TrainSettings
 from ttn_fast.errors import InputError
 from ttn_fast.kernels.sgd_update import sgd_update
-from ttn_fast.models.network import HEADS_AND_BACKBONE, Network
+from ttn_fast.models.network import Network
 
 HOW_TO_BUILD_APEX = (
     "`APEX_CPP_EXT=1 APEX_CUDA_EXT=1 pip install --no-build-isolation .` in a clone of https://github.com/NVIDIA/apex"
 )
+_DECAYING_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.MultiheadAttention)
 
 
 class Optimiser(ABC):
@@ -66,7 +67,7 @@ class ApexSgd(Optimiser):
     def __init__(self, network: Network, settings: TrainSettings, dtype: torch.dtype) -> None:
         super().__init__(network, settings, dtype)
         if network.settings.finetune:
-            raise InputError("model.finetune needs train.optimizer=muon or sgd, which give the backbone its own rate.")
+            raise InputError("model.finetune needs train.optimizer=muon, adamw or sgd, which give it its own rate.")
         groups = [
             {"params": [w for w in self.weights.values() if w.ndim > 1], "weight_decay": settings.weight_decay},
             {"params": [w for w in self.weights.values() if w.ndim == 1], "weight_decay": 0.0},
@@ -107,7 +108,56 @@ def fused_sgd(device: torch.device) -> Callable[..., torch.optim.Optimizer]:
     return FusedSGD
 
 
-class Muon(Optimiser):
+class AdamW(Optimiser):
+    """torch's fused AdamW, with `momentum` as its first beta. Only dense layers' matrices and filters decay."""
+
+    def __init__(self, network: Network, settings: TrainSettings, dtype: torch.dtype) -> None:
+        super().__init__(network, settings, dtype)
+        self._groups: dict[tuple[float, float], list[str]] = {}  # by their share of the rate, and their decay
+        for name, group in self._grouped(network).items():
+            self._groups.setdefault(group, []).append(name)
+            weight = self.weights[name]
+            self.state[f"{name}/square"], self.state[f"{name}/count"] = torch.zeros_like(weight), weight.new_zeros(())
+
+    def _grouped(self, network: Network) -> dict[str, tuple[float, float]]:
+        def decays(name: str) -> bool:
+            owner = network.get_submodule(name.rpartition(".")[0])
+            return self.weights[name].ndim > 1 and isinstance(owner, _DECAYING_LAYERS)
+
+        return {name: (self.share_of_rate(name), self.settings.weight_decay * decays(name)) for name in self.weights}
+
+    def update(self, gradients: dict[str, Tensor], rate: Tensor, unscale: Tensor | None = None) -> None:
+        self._adamw(_unscaled(gradients, unscale), rate, None if unscale is None else (unscale == 0).float())
+
+    def _adamw(self, gradients: dict[str, Tensor], rate: Tensor, overflowed: Tensor | None) -> None:
+        for (share, decay), group in self._groups.items():
+            if not (names := [name for name in group if name in gradients]):
+                continue
+            velocities, squares, counts = (
+                [self.state[f"{name}/{part}"] for name in names] for part in ("velocity", "square", "count")
+            )
+            adamw(
+                [self.weights[name] for name in names],
+                [gradients[name].to(self.weights[name].dtype) for name in names],
+                velocities,
+                squares,
+                [],
+                counts,
+                fused=True,
+                found_inf=overflowed,
+                amsgrad=False,
+                beta1=self.settings.momentum,
+                beta2=0.999,
+                lr=rate * share,
+                weight_decay=decay,
+                eps=1e-8,
+                maximize=False,
+            )
+            if lowered := [name for name in names if name in self.copies]:
+                torch._foreach_copy_([self.copies[name] for name in lowered], [self.weights[name] for name in lowered])
+
+
+class Muon(AdamW):
     """Muon (Jordan et al. 2024) moves each hidden layer along its momentum, orthogonalised. AdamW takes the rest.
 
     torch.optim.Muon takes no convolution, and always works in bf16, which most laptops only emulate.
@@ -118,16 +168,13 @@ class Muon(Optimiser):
     _NEGLIGIBLE = 1e-12
 
     def __init__(self, network: Network, settings: TrainSettings, dtype: torch.dtype) -> None:
-        super().__init__(network, settings, dtype)
         self._dtype = torch.bfloat16 if dtype == torch.bfloat16 else torch.float32
-        self._hidden: list[str] = []
-        self._rest: dict[float, list[str]] = {}  # by their share of the rate
-        for name, weight in self.weights.items():
-            if weight.ndim > 1 and not name.startswith(HEADS_AND_BACKBONE):
-                self._hidden.append(name)
-                continue
-            self._rest.setdefault(self.share_of_rate(name), []).append(name)
-            self.state[f"{name}/square"], self.state[f"{name}/count"] = torch.zeros_like(weight), weight.new_zeros(())
+        self._hidden = network.hidden_weights()
+        super().__init__(network, settings, dtype)
+
+    def _grouped(self, network: Network) -> dict[str, tuple[float, float]]:
+        rest = [name for name in self.weights if name not in self._hidden]
+        return {name: (self._ADAM_SHARE_OF_RATE * self.share_of_rate(name), 0.0) for name in rest}
 
     def update(self, gradients: dict[str, Tensor], rate: Tensor, unscale: Tensor | None = None) -> None:
         gradients, momentum = _unscaled(gradients, unscale), self.settings.momentum
@@ -145,34 +192,10 @@ class Muon(Optimiser):
             torch.hardshrink(weight, self._NEGLIGIBLE, out=weight)
             if name in self.copies:
                 self.copies[name].copy_(self.weights[name])
-        for share, names in self._rest.items():
-            if names := [name for name in names if name in gradients]:
-                self._adamw(names, gradients, rate * (self._ADAM_SHARE_OF_RATE * share), overflowed)
-
-    def _adamw(self, names: list[str], gradients: dict[str, Tensor], rate: Tensor, overflowed: Tensor | None) -> None:
-        velocities, squares, counts = (
-            [self.state[f"{name}/{part}"] for name in names] for part in ("velocity", "square", "count")
-        )
-        adamw(
-            [self.weights[name] for name in names],
-            [gradients[name] for name in names],
-            velocities,
-            squares,
-            [],
-            counts,
-            fused=True,
-            found_inf=overflowed,
-            amsgrad=False,
-            beta1=self.settings.momentum,
-            beta2=0.999,
-            lr=rate,
-            weight_decay=0,
-            eps=1e-8,
-            maximize=False,
-        )
+        self._adamw(gradients, rate, overflowed)
 
 
-OPTIMISERS: dict[str, type[Optimiser]] = {"sgd": CaffeSgd, "apex": ApexSgd, "muon": Muon}
+OPTIMISERS: dict[str, type[Optimiser]] = {"sgd": CaffeSgd, "apex": ApexSgd, "adamw": AdamW, "muon": Muon}
 
 
 def _unscaled(gradients: dict[str, Tensor], unscale: Tensor | None) -> dict[str, Tensor]:
