@@ -154,7 +154,7 @@ class Network(nn.Module, ABC):
         """Each layer's output in turn, computed as it is asked for. The last is the logits."""
         x = yield from self.trunk(images)
         yield "pool5", x
-        yield from self.dense_stages(x)
+        yield from self.dense_stages(x.detach() if self.loss.name == "joint" else x)  # only that head shapes pool5
 
     def dense_stages(self, pool5: Tensor) -> Iterator[tuple[str, Tensor]]:
         x = self.fc6_input(pool5)
