@@ -24,6 +24,7 @@ import Stemmer
 import torch
 import torch.nn.functional as F
 from PIL import Image
+from records import add_to_record
 
 import ttn_fast
 from ttn_fast.models import hub
@@ -170,10 +171,7 @@ def main() -> None:
     ttn_fast.run(arguments.source, work, recipe=arguments.recipe, settings=settings, device="cpu")
     result = tasks[arguments.task](arguments.source, arguments.queries, arguments.clip, work)
     result["hardware"] = describe_device(torch.device("cpu"))
-    print(json.dumps(result, indent=1))
-    if out := arguments.out:
-        record = json.loads(out.read_text()) if out.exists() else {}
-        out.write_text(json.dumps(dict(sorted((record | {name: result}).items())), indent=1) + "\n")
+    add_to_record(arguments.out, name, result)
 
 
 if __name__ == "__main__":

@@ -23,6 +23,8 @@ from ttn_fast.utils.files import PathLike
 IMAGES_FOR_PAPER = 50_000
 SIZES = ("model.image_size", "model.crop_size")
 _PATCH = 16  # a CaffeNet's crops are odd, and other networks want whole patches or strides
+_BEFORE_AUTO = {"topics.count": 40, "feed.held_out": 0.02, "train.steps": 10_000}  # in results of format 1
+_ADAMW = {"train.learning_rate": 0.001, "train.weight_decay": 0.05}  # those of SGD or Muon would not suit it
 MAX_BYTES = 2**16  # of a recipe file
 
 
@@ -36,11 +38,23 @@ class Recipe:
     model: ModelSettings = field(default_factory=ModelSettings)
     train: TrainSettings = field(default_factory=TrainSettings)
 
+    def __post_init__(self) -> None:
+        if self.train.loss == "joint" and not self.model.joint:
+            raise InputError("train.loss=joint needs that head. Add --set model.joint=128.")
+        if self.train.crop_scale and self.model.is_frozen:
+            raise InputError(
+                "train.crop_scale needs a network that sees each crop, and a frozen backbone's features are computed "
+                "once. Leave it out, or set model.finetune=true."
+            )
+
     def sections(self) -> dict[str, Settings]:
         return {name: section for name, section in vars(self).items() if isinstance(section, Settings)}
 
+    def by_name(self) -> dict[str, Any]:
+        return {name: value for section in self.sections().values() for name, value in section.by_name().items()}
+
     def changed(self, values: Mapping[str, Any]) -> "Recipe":
-        known = [name for section in self.sections().values() for name in section.by_name()]
+        known = self.by_name()
         for name in values:
             if name not in known:
                 raise InputError(f"There is no setting {name}.{suggestion(name, known)}")
@@ -66,7 +80,8 @@ SIX_LAYER = replace(PAPER, name="six-layer", model=ModelSettings(backbone="caffe
 
 SMALL = Recipe(
     "small",
-    topics=TopicSettings(language="auto"),
+    topics=TopicSettings(count="auto", language="auto"),
+    feed=FeedSettings(held_out="auto"),
     model=ModelSettings(
         backbone="caffenet-bn",
         channels=(48, 96, 128, 128, 128),
@@ -86,15 +101,17 @@ SMALL = Recipe(
         warmup=50,
         weight_decay=0.15,
         mixup=True,
+        keep="best",
         checkpoint_every=200,
     ),
 )
 
-PAPER_NETWORK = replace(SMALL, name="paper-network", model=PAPER.model, train=PAPER.train)
+PAPER_NETWORK = replace(SMALL, name="paper-network", feed=PAPER.feed, model=PAPER.model, train=PAPER.train)
 
 PRETRAINED = Recipe(
     "pretrained",
     topics=SMALL.topics,
+    feed=SMALL.feed,
     model=ModelSettings(  # its sizes give way to those of another backbone
         backbone="facebook/dinov2-small", hidden=512, dropout=0.3, crop_size=224, joint=128, text_encoder="auto"
     ),
@@ -114,6 +131,8 @@ def resolve(recipe: PathLike | None, settings: Mapping[str, Any] | None, default
     if values.get("model.backbone", "caffenet") not in NETWORKS and values.get("model.pretrained", True):
         default = PRETRAINED.name
     chosen = RECIPES[name or default]
+    if values.get("train.optimizer") == "adamw":
+        values = _ADAMW | values
     if values.get("model.backbone", chosen.model.backbone) in NETWORKS:
         return chosen.changed(values)
     sizes = {size: values[given] for size in SIZES for given in SIZES if given in values}  # one stands for both
@@ -130,11 +149,11 @@ def asked(recipe: PathLike | None, settings: Mapping[str, Any] | None) -> set[st
 def as_begun(recipe: Recipe, stored: Mapping[str, Any], given: Collection[str]) -> Recipe:
     """For a stored result: a default that was added since, or came from its backbone or corpus, stays as it was."""
     sections, was = {name.partition(".")[0] for name in stored}, completed(stored)
-    own = (name for section in sections & recipe.sections().keys() for name in recipe.sections()[section].by_name())
+    own = {name: value for name, value in recipe.by_name().items() if name.partition(".")[0] in sections}
     has_backbones = recipe.model.is_pretrained and ModelSettings.stored(stored).is_pretrained
-    of_corpus = [name for name in ("topics.language", "topics.count") if recipe.topics.by_name()[name] == "auto"]
-    derived = [*SIZES * has_backbones, *of_corpus]
-    kept = {name: was[name] for name in own if name not in stored or name in derived}
+    derived = [*SIZES * has_backbones, *["topics.language"] * (recipe.topics.language == "auto")]
+    former = [name for name, value in _BEFORE_AUTO.items() if was[name] == value and own.get(name) == "auto"]
+    kept = {name: was[name] for name in own if name not in stored or name in derived or name in former}
     kept = {name: value for name, value in kept.items() if name not in given}
     with suppress(InputError):  # they do not go with what was given, so this is another run anyway
         return recipe.changed(kept)

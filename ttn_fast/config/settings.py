@@ -89,9 +89,16 @@ class FeedSettings(Settings):
     loader: Literal["auto", "dali", "dali+cpu", "nvjpeg", "nvjpeg+cpu", "resident", "cpu"] = setting(
         "auto", "What decodes the pictures. `+cpu` adds the cores. `resident` decodes once, and keeps them in memory."
     )
-    held_out: float = setting(
-        0.02, "Share of the articles, at most 1,000, kept out of training to report a loss on.", least=0, most=0.5
+    held_out: float | Literal["auto"] = setting(
+        0.02,
+        "Share of the articles, at most 1,000, that are kept out of training to score it. "
+        "`auto` is 2%, but 32 articles if that is no more than 15%.",
+        least=0,
+        most=0.5,
     )
+
+    def held_out_share(self, articles: int) -> float:
+        return min(max(0.02, 32 / max(articles, 1)), 0.15) if self.held_out == "auto" else self.held_out
 
 
 LAYERS = ("pool5", "fc6", "fc7", "prob")  # of every trained network
@@ -196,7 +203,8 @@ class ModelSettings(Settings):
         self.spec.check(self)
 
 
-_AUTO_EPOCHS, _FEWEST_AUTO_STEPS, _MOST_AUTO_STEPS = 24, 200, 10_000
+_AUTO_EPOCHS, _FEWEST_AUTO_STEPS, _LONG_RUN = 24, 200, 10_000
+_CANDIDATES, _CANDIDATE_STEPS = 8, 20  # at least that many in a run, at multiples of that
 _AUTO_CHECKPOINT_SECONDS = 60  # 2,000 steps may take a GPU less time than a checkpoint takes a disk
 
 
@@ -207,7 +215,10 @@ class TrainSettings(Settings):
     section = "train"
 
     steps: int | Literal["auto"] = setting(
-        520_000, "Updates. `auto` is 24 epochs, between 200 and 10,000 steps.", least=1
+        520_000,
+        "Updates. `auto` is 24 epochs, and at least 200 steps. "
+        "Past 10,000 steps it grows as the square root of the corpus, down to one epoch.",
+        least=1,
     )
     batch_size: int = setting(128, "Images in a step.", least=1, most=65_536)
     loss: Literal["sigmoid", "kl", "joint"] = setting(
@@ -218,7 +229,7 @@ class TrainSettings(Settings):
     optimizer: Literal["sgd", "apex", "muon", "adamw"] = setting(
         "sgd",
         "Caffe's SGD; the same on apex's FusedSGD; Muon, with AdamW for biases, norms, heads and a pretrained "
-        "backbone; or AdamW for everything.",
+        "backbone; or AdamW for everything, which brings a rate of 0.001 and a decay of 0.05.",
     )
     learning_rate: float = setting(0.001, "The highest rate.", least=0)
     backbone_rate: float = setting(
@@ -259,7 +270,13 @@ class TrainSettings(Settings):
     def total_steps(self, images: int) -> int:
         if self.steps != "auto":
             return self.steps
-        return min(max(_AUTO_EPOCHS * images // self.batch_size, _FEWEST_AUTO_STEPS), _MOST_AUTO_STEPS)
+        steps = _AUTO_EPOCHS * images // self.batch_size
+        return max(min(steps, math.isqrt(steps * _LONG_RUN)), -(-images // self.batch_size), _FEWEST_AUTO_STEPS)
+
+    def is_candidate(self, step: int, steps: int) -> bool:
+        """Whether `keep=best` tries these weights although no checkpoint is due, as a short run has too few."""
+        every = _CANDIDATE_STEPS * max(steps // (_CANDIDATES * _CANDIDATE_STEPS), 1)
+        return self.keep == "best" and every < self.checkpoint_every and step % every == 0
 
     def seconds_between_checkpoints(self, on_gpu: bool) -> float:
         return _AUTO_CHECKPOINT_SECONDS * on_gpu if self.checkpoint_seconds == "auto" else self.checkpoint_seconds

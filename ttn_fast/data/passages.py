@@ -74,7 +74,7 @@ class Passages:
         which, line = passage_draws(len(images), seed, step)
         first, count = self._starts[images], self._starts[images + 1] - self._starts[images]
         takes_article = (count == 0) | (which < _ARTICLE_SHARE)
-        return np.where(takes_article, self._articles(images), first + (line * count).astype(np.int64))
+        return np.where(takes_article, self.articles(images), first + (line * count).astype(np.int64))
 
     def texts(self, passages: np.ndarray) -> tuple[np.ndarray, ...]:
         """The fields of `Texts`."""
@@ -85,9 +85,10 @@ class Passages:
     def matches(self, images: np.ndarray, passages: np.ndarray) -> np.ndarray:
         """float32 `[images, passages]`: 1 for an image's own caption or article."""
         is_caption = (self._starts[images, None] <= passages) & (passages < self._starts[images + 1, None])
-        return (is_caption | (self._articles(images)[:, None] == passages)).astype(np.float32)
+        return (is_caption | (self.articles(images)[:, None] == passages)).astype(np.float32)
 
-    def _articles(self, images: np.ndarray) -> np.ndarray:
+    def articles(self, images: np.ndarray) -> np.ndarray:
+        """The passage of each image's article."""
         return self._starts[-1] + self._corpus.article_of_image[images]
 
     def _texts(self) -> Iterator[str]:

@@ -76,7 +76,9 @@ def choose_loss(settings: ModelSettings, text: Artefact, name: str | None = None
         return LOSSES[settings.spec.loss]
     of_text = text_model.metric(text)
     if (name or text.settings.get("train.loss")) != "kl":
-        return replace(LOSSES["sigmoid" if of_text == "kl" else "signed-sigmoid"], metric=of_text)
+        return replace(
+            LOSSES["sigmoid" if of_text == "kl" else "signed-sigmoid"], metric=of_text, name=name or "sigmoid"
+        )
     if of_text != "kl":
         raise InputError(
             f"train.loss=kl needs targets that are distributions, such as LDA's, and {text.path} holds vectors. "

@@ -52,6 +52,14 @@ class DistributedContext:
             dist.all_reduce(total, group=self.control_group)
         return total.tolist()
 
+    def gathered(self, items: list[T]) -> list[T]:
+        """All the ranks' items, on every rank."""
+        if self.world_size == 1:
+            return items
+        lists: list[Any] = [None] * self.world_size
+        dist.all_gather_object(lists, items, self.control_group)
+        return [item for each in lists for item in each]
+
     def on_primary(self, work: Callable[[], T]) -> T:
         """The primary rank does `work`, and every rank gets its result or its error."""
         if self.world_size == 1:

@@ -127,12 +127,15 @@ class Metrics:
         self._board.write(Event(wall_time=time.time(), step=step, **content).SerializeToString())
         self._board.flush()
 
-    def summary(self) -> dict[str, float | None]:
+    def summary(self, kept_step: int) -> dict[str, float | None]:
+        """The held-out figures are those of the weights that are kept."""
         last = self._records[-1] if self._records else {}
+        kept = next((record for record in self._records if record["step"] == kept_step), {})
         speeds = [record["images_per_second"] for record in self._records]
         return {
+            "kept_step": kept_step,
             "loss": last.get("loss"),
-            "held_out_loss": last.get("held_out_loss"),
+            **{name: kept.get(name) for name in ("held_out_loss", "baseline_loss", "held_out_recall", "chance_recall")},
             "images_per_second": statistics.median(speeds) if speeds else None,
         }
 

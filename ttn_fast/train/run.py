@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from ttn_fast.config.settings import FeedSettings, ModelSettings, TrainSettings
 from ttn_fast.data.feature_cache import FeatureLoader, choose_feature_loader
@@ -30,8 +31,9 @@ from ttn_fast.text.text_model import copy_text_model
 from ttn_fast.train import resume
 from ttn_fast.train.checkpoints import Checkpoints, checkpoint_files
 from ttn_fast.train.distributed import SINGLE_PROCESS, DistributedContext, distributed_context
+from ttn_fast.train.held_out import BestWeights
 from ttn_fast.train.metrics import Metrics
-from ttn_fast.train.task import TopicTask
+from ttn_fast.train.task import Task, TopicTask
 from ttn_fast.train.trainer import Trainer
 from ttn_fast.utils.devices import (
     DTYPES,
@@ -62,7 +64,7 @@ class RunConfig:
     @cached_property
     def images(self) -> tuple[np.ndarray, np.ndarray]:
         """Those to train on, and those held out."""
-        return split(self.targets, self.feed.held_out, self.seed)
+        return split(self.targets, self.feed.held_out_share(int(self.targets.has_words.sum())), self.seed)
 
     @property
     def steps(self) -> int:
@@ -76,7 +78,7 @@ class RunConfig:
         return replace(self, feed=self.feed.changed(values), train=self.train.changed(values))
 
     def sampler(self) -> Sampler:
-        return Sampler(self.images[0], self.train.batch_size, self.model, self.seed)
+        return Sampler(self.images[0], self.train.batch_size, self.model, self.seed, self.train.crop_scale)
 
     def loader(self, world_size: int = 1) -> tuple[Loader, str]:
         dtype = DTYPES[choose_precision(self.train.precision, self.device)[0]]
@@ -128,8 +130,28 @@ class TopicTrainer(Trainer):
         else:
             loader, self._loader = config.loader(context.world_size)
         passages = self._passages(network, dtype, folder if context.is_primary else None) if model.joint else None
-        self.task = TopicTask(targets, loader, config.sampler(), held_out, settings.mixup, context, device, passages)
+        guess, keeps_best = loss.best_logits(mean_targets), settings.keep == "best" and len(held_out) > 0
+        self.task = TopicTask(
+            targets, loader, config.sampler(), held_out, settings.mixup, context, device, passages, guess, keeps_best
+        )
         super().__init__(network, settings, device, dtype, context)
+        learned = {name: weight for name, weight in self.weights().items() if name not in self.optimiser.frozen}
+        self.best = BestWeights(learned, guess) if keeps_best else None
+
+    def evaluate(self, task: Task) -> dict[str, float]:
+        figures = super().evaluate(task)
+        if self.best:
+            self.best.offer(int(self.network.step), self.weights(), figures)
+        return figures
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return super().state_dict() | (self.best.state if self.best else {})
+
+    def kept(self) -> tuple[int, dict[str, Tensor]]:
+        """The weights that the MODEL gets, and their step."""
+        if self.best and self.best.step:
+            return int(self.best.step), self.weights() | self.best.weights
+        return self.config.steps, self.weights()
 
     def _passages(self, network: Network, dtype: torch.dtype, folder: Path | None) -> Passages:
         """The joint head's texts. They decide its size, so this also gives the network that head."""
@@ -157,6 +179,7 @@ class TopicTrainer(Trainer):
             "processes": self.context.world_size,
             "images": images,
             "images_held_out": held_out,
+            "articles_held_out": len(np.unique(targets.corpus.article_of_image[self.config.images[1]])),
             "images_without_known_words": int((~targets.has_words)[targets.corpus.article_of_image].sum()),
         } | {key: name for key, name in published.items() if name}
 
@@ -233,13 +256,13 @@ class _ModelFolder:
 
     def publish(self, trainer: TopicTrainer) -> dict[str, Any]:
         assert self.checkpoints is not None and self.metrics is not None
-        staging = self.output.staging
-        save_network(trainer.network, trainer.weights(), staging)
+        staging, (kept_step, weights) = self.output.staging, trainer.kept()
+        save_network(trainer.network, weights, staging)
         copy_text_model(self._config.targets.artefact, staging)
         if passages := trainer.task.passages:
             passages.save(staging)
         save_trained_on(self._config.targets.corpus, self._config.images[0], staging)
-        summary = {"steps": self._config.steps, **self.metrics.summary(), **trainer.summary()}
+        summary = {"steps": self._config.steps, **self.metrics.summary(kept_step), **trainer.summary()}
         finished = self.output.publish(self._plan, summary)
         self.checkpoints.keep_newest(1)  # from which `train.steps` can be raised
         pictures = loader.features if isinstance(loader := trainer.task.loader, FeatureLoader) else None

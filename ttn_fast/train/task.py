@@ -19,6 +19,7 @@ from ttn_fast.models.losses import Loss
 from ttn_fast.models.network import Network
 from ttn_fast.text.targets import Targets
 from ttn_fast.train.distributed import SINGLE_PROCESS, DistributedContext
+from ttn_fast.train.held_out import loss_figures, recall_figures
 
 Forward = Callable[..., Any]
 
@@ -39,13 +40,7 @@ def topic_loss(loss: Loss, network: Forward, images: Tensor, targets: Tensor, mi
     return loss.function(network(images), targets)
 
 
-def topic_and_joint_loss(loss: Loss, network: Forward, *batch: Tensor) -> Tensor:
-    """It has the gradient of both losses and the value of the topics', so that every run's `loss` means the same."""
-    topics, joint = _both_losses(loss, network, *batch)
-    return topics + _JOINT_WEIGHT * (joint - joint.detach())
-
-
-def _both_losses(
+def topic_and_joint_loss(
     loss: Loss,
     network: Forward,
     images: Tensor,
@@ -55,10 +50,12 @@ def _both_losses(
     weights: Tensor,
     tower: Tensor,
     mixup: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:
+) -> Tensor:
+    """It has the gradient of both losses and the value of the topics', so that every run's `loss` means the same."""
     images, targets, matches = _mixed(mixup, images, targets, matches)
     logits, joint_logits = network(images, Texts(words, weights, tower))
-    return loss.function(logits, targets), sigmoid_cross_entropy(joint_logits, matches)
+    topics, joint = loss.function(logits, targets), sigmoid_cross_entropy(joint_logits, matches)
+    return topics + _JOINT_WEIGHT * (joint - joint.detach())
 
 
 def _mixed(mixup: Tensor | None, *batches: Tensor) -> list[Tensor]:
@@ -78,6 +75,8 @@ class TopicTask:
     context: DistributedContext = SINGLE_PROCESS
     device: torch.device = torch.device("cpu")  # noqa: RUF009  (it cannot change)
     passages: Passages | None = None
+    guess: Tensor = torch.zeros(1)  # noqa: RUF009  (the logits of the mean target)
+    calibrates: bool = False
 
     def batches(self, start: int) -> Generator[tuple[Tensor, ...], None, None]:
         local = self.context.local_slice(self.sampler.batch_size)
@@ -89,13 +88,32 @@ class TopicTask:
     def evaluate(self, network: Network) -> dict[str, float]:
         if not len(self.held_out):
             return {}
-        names = ["held_out_loss", *["held_out_joint_loss"] * bool(self.passages)]
-        totals = torch.zeros(len(names), device=self.device)
-        for samples, images in with_targets(self._held_out_loader, self._held_out_batches(), self.targets, self.device):
-            batch: Any = network.loss, network, images, samples.targets, *samples.texts
-            totals += len(images) * torch.stack(_both_losses(*batch) if self.passages else [topic_loss(*batch)])
-        sums = self.context.sum(totals.tolist())
-        return {name: total / len(self.held_out) for name, total in zip(names, sums, strict=True)}
+        batches = with_targets(self._held_out_loader, self._held_out_batches(), self.targets, self.device)
+        own = [self._outputs(network, samples, images) for samples, images in batches]
+        ids, logits, vectors, joint_losses = map(torch.cat, zip(*self.context.gathered(own), strict=True))
+        targets = self.targets.of_images(ids.numpy())
+        figures = loss_figures(network.loss, logits, torch.from_numpy(targets), self.guess, self.calibrates)
+
+        _, firsts, owners = np.unique(self.targets.corpus.article_of_image[ids], return_index=True, return_inverse=True)
+        figures |= {"images_held_out": len(ids), "articles_held_out": len(firsts)}
+        if not (self.passages and network.joint):
+            prob = network.loss.activation(self.guess.lerp(logits, figures.get("confidence", 1))).numpy()
+            texts = targets[firsts] if network.loss.metric == "kl" else 2 * targets[firsts] - 1
+            return figures | recall_figures(texts, prob, owners, network.loss.metric)
+        articles = self.passages.texts(self.passages.articles(ids.numpy()[firsts]))
+        texts = network.joint.encode_text(Texts(*(torch.from_numpy(each).to(self.device) for each in articles)))
+        figures["held_out_joint_loss"] = float(joint_losses.sum()) / len(ids)
+        return figures | recall_figures(texts.cpu().numpy(), vectors.numpy(), owners, "cosine")
+
+    def _outputs(self, network: Network, samples: Samples, images: Tensor) -> list[Tensor]:
+        """On the host: the pictures' ids, logits and joint vectors, and the sum of their joint losses."""
+        found = {name: values for name, values in network.stages(images) if name in ("pool5", "prob")}
+        vectors = loss = torch.zeros(1)
+        if self.passages:
+            matches, *texts = samples.texts
+            vectors = network.joint_vectors(found["pool5"])
+            loss = len(images) * sigmoid_cross_entropy(network.joint_logits(found["pool5"], Texts(*texts)), matches)
+        return [torch.from_numpy(samples.ids), *(each.float().cpu() for each in (found["prob"], vectors, loss.view(1)))]
 
     @torch.no_grad()
     def calibrate(self, network: Network) -> None:

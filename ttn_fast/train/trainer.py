@@ -49,6 +49,8 @@ class Trainer:
         self.network, self.settings, self.device, self.context = network.to(device).train(), settings, device, context
         self.loss = loss or partial(topic_and_joint_loss if network.joint else topic_loss, network.loss)
         self.optimiser = OPTIMISERS[settings.optimizer](network, settings, dtype)
+        if settings.compile:
+            network.compile_trunk()
         self._learning_rate = torch.zeros((), device="cpu" if self.optimiser.reads_rate else device)
         self._loss_scale, self._scales_loss = torch.tensor(_FIRST_LOSS_SCALE, device=device), dtype == torch.float16
 
@@ -85,7 +87,8 @@ class Trainer:
                 learning_rate = settings.learning_rate_at(step - 1, steps)
                 losses.append(self.step(*batch, learning_rate=learning_rate))
 
-                evaluates = step % settings.checkpoint_every == 0 or step == steps
+                may_save = step % settings.checkpoint_every == 0 or step == steps
+                evaluates = may_save or settings.is_candidate(step, steps)
                 logs = evaluates or step % settings.log_every == 0
                 if not logs and step % sync_every:
                     continue
@@ -96,7 +99,7 @@ class Trainer:
                 losses = []
 
                 stops = is_asked_to_stop and step < steps
-                saves = (evaluates and is_due) or stops or step == steps
+                saves = (may_save and is_due) or stops or step == steps
                 if evaluates:
                     values |= self.evaluate(task)
                 if metrics is not None and (logs or stops):
