@@ -17,6 +17,7 @@ from tiny import TINY, TINY_FLAGS, picture, read_jsonl
 import ttn_fast
 from scripts import settings_reference
 from ttn_fast import cli, sources
+from ttn_fast.apps import demo
 
 ROOT = Path(__file__).parents[1]
 README = ROOT / "README.md"
@@ -45,7 +46,7 @@ def commands(script):
 
 
 def test_the_readme_runs(ttn, source, tmp_path, monkeypatch):
-    """With a tiny network. The demo has a test of its own, and CI runs the two `pip` lines."""
+    """With a tiny network and a tiny demo. CI runs the two `pip` lines."""
     monkeypatch.chdir(tmp_path)
     site, photos = shutil.copytree(source.parent / "images", Path("saved-site")), Path("Photos")
     shutil.copy(shutil.copytree(site, photos) / "sea-000.jpg", "photo.jpg")
@@ -57,13 +58,14 @@ def test_the_readme_runs(ttn, source, tmp_path, monkeypatch):
         (site / name).with_suffix(".html").write_text(f'<img src="{name}"><p>{article["text"]}')
     book.save("captions.xlsx")
     monkeypatch.setattr(uvicorn.Server, "run", lambda server, sockets: None)
+    monkeypatch.setattr(demo, "_ARTICLES", 24)
+    monkeypatch.setattr(demo, "_SETTINGS", TINY)
 
     said = {}
     for name, *arguments in commands("".join(fenced(README, "sh"))):
-        if name != "demo":
-            finished = ttn(name, *arguments, *{"run": TINY_FLAGS, "serve": ["--port=0"]}.get(name, []))
-            assert finished.status == 0, finished.err
-            said[name] = finished.out
+        finished = ttn(name, *arguments, *{"run": TINY_FLAGS, "serve": ["--port=0"]}.get(name, []))
+        assert finished.status == 0, finished.err
+        said[name] = finished.out
     exec("".join(fenced(README, "python")), python := {})
 
     assert "Search 60 images at http://127.0.0.1" in said["serve"]
@@ -104,7 +106,7 @@ def test_the_python_page_gives_the_keys_of_json(source, tmp_path):
 
 def test_the_example_source_is_read(tmp_path, monkeypatch):
     reader = types.ModuleType("captions")
-    exec(*fenced(ROOT / "docs/extending.md", "python"), vars(reader))
+    exec(*fenced(ROOT / "docs/architecture.md", "python"), vars(reader))
     monkeypatch.setitem(sources.FILE_READERS, "captions", reader)
     table = picture(tmp_path / "source/a.jpg").with_name("all.captions")
     table.write_text("a.jpg = A dog.\n\nb.jpg\n")
@@ -123,6 +125,13 @@ def test_links_lead_somewhere(page):
         target = page.parent / (name or page.name)
         assert target.exists(), link
         assert not anchor or anchor in anchors(target), link
+
+
+def test_the_pages_that_the_code_names_exist():
+    code = [file for folder in ("ttn_fast", "scripts", "benchmarks") for file in (ROOT / folder).rglob("*.py")]
+    named = {page for file in code for page in re.findall(r"\bdocs/\w+\.md", file.read_text(encoding="utf-8"))}
+    assert named
+    assert {page for page in named if not (ROOT / page).exists()} == set()
 
 
 def test_the_readme_lists_every_page():
