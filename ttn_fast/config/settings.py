@@ -39,7 +39,7 @@ class IngestSettings(Settings):
     quality: int = setting(90, "JPEG quality of the packed images.", least=1, most=100)
 
 
-_AUTO_TOPICS_FACTOR, _FEWEST_AUTO_TOPICS, _MOST_AUTO_TOPICS = 1.0, 4, 400
+_FEWEST_AUTO_TOPICS, _MOST_AUTO_TOPICS = 20, 400
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,8 @@ class TopicSettings(Settings):
     method: str = setting("lda", "How a text becomes a vector: lda, word2vec, doc2vec, fasttext or glove.")
     count: int | Literal["auto"] = setting(
         40,
-        "Number of topics, or of the vectors' dimensions. `auto` follows the number of articles.",
+        "Number of topics, or of the vectors' dimensions. `auto` is the square root of the number of articles, "
+        "from 20 to 400, and at most half of them.",
         least=2,
         most=4096,
     )
@@ -79,7 +80,7 @@ class TopicSettings(Settings):
     def count_for(self, articles: int) -> int:
         if self.count != "auto":
             return self.count
-        return min(max(round(_AUTO_TOPICS_FACTOR * articles**0.5), _FEWEST_AUTO_TOPICS), _MOST_AUTO_TOPICS)
+        return min(max(round(articles**0.5), min(articles // 2, _FEWEST_AUTO_TOPICS), 2), _MOST_AUTO_TOPICS)
 
 
 @dataclass(frozen=True)

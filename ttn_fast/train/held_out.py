@@ -39,11 +39,7 @@ def recall_figures(texts_AD: np.ndarray, images_ND: np.ndarray, owners_N: np.nda
     ahead_A = (~(distances_AN > nearest_A1) & ~is_own_AN).sum(1)
     count, shown = len(owners_N), min(RECALL_AT, len(owners_N))
     misses = [math.comb(count - own, shown) / math.comb(count, shown) for own in is_own_AN.sum(1).tolist()]
-    return {
-        "held_out_recall": float(np.mean(ahead_A < RECALL_AT)),
-        "chance_recall": 1 - float(np.mean(misses)),
-        "log_rank": float(np.log1p(ahead_A).mean()),
-    }
+    return {"held_out_recall": float(np.mean(ahead_A < RECALL_AT)), "chance_recall": 1 - float(np.mean(misses))}
 
 
 class BestWeights:
