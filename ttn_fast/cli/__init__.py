@@ -20,7 +20,7 @@ class _Commands(ExplainsErrors, click.Group):
 @click.group(
     cls=_Commands,
     commands=[
-        *(stages.demo, stages.run, stages.ingest, stages.topics, stages.train, stages.embed),
+        *(stages.demo, stages.run, stages.ingest, stages.topics, stages.targets, stages.train, stages.embed),
         *(search.search, search.serve, search.duplicates, search.annotate, evaluate),
         *(reports.report, reports.profile, models.export, models.import_, reports.doctor),
     ],

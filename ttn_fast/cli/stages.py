@@ -71,6 +71,43 @@ def topics_lines(result: dict[str, Any]) -> Iterator[str]:
         yield f"Articles with no known word, which training leaves out: {wordless:,}."
 
 
+@click.command("targets")
+@click.argument("corpus")
+@click.argument("vectors")
+@shared.output("TARGETS")
+@click.option("--per", metavar="NAME", default="article", help="What each vector describes: an article or an image.")
+@click.option(
+    "--key",
+    metavar="NAME",
+    help="The column that names each row's article, or `none` to match by position. By default it is recognised.",
+)
+@click.option("--column", metavar="NAME", help="The column of vectors, or a pattern such as 'topic_*', if not clear.")
+@click.option(
+    "--metric", metavar="NAME", default="auto", help="kl for distributions, cosine for embeddings, or auto to tell."
+)
+@click.option("--language", metavar="CODE", default="auto", help="As topics.language, for the joint head's words.")
+@shared.usual
+def targets(as_json: bool, **arguments: Any) -> None:
+    """Take vectors of your own in the place of topics.
+
+    VECTORS is a .npy array with a row for each row of CORPUS/articles.parquet, which has the articles' texts. Or it is
+    a Parquet file, in any order if a column holds the articles' names. A vector of zeros leaves its article out.
+    """
+    result = ttn_fast.import_targets(**arguments)
+    shared.show(result, as_json, targets_lines(result))
+
+
+def targets_lines(result: dict[str, Any]) -> Iterator[str]:
+    kind = "distributions, compared by KL" if result["metric"] == "kl" else "embeddings, compared by cosine"
+    matched = f"the column {result['key']!r}" if result["key"] else "position"
+    yield f"{result['vectors']:,} {result['per']}s have vectors of {result['dimensions']:,} numbers: {kind}."
+    yield f"They were matched by {matched}."
+    if lacking := result["articles_without_vectors"]:
+        yield f"Articles with no vector, which training leaves out: {lacking:,}."
+    if unused := result["rows_unused"]:
+        yield f"Rows that repeat another, or name nothing in the corpus: {unused:,}."
+
+
 @click.command("train")
 @click.argument("targets")
 @shared.output("MODEL")
@@ -118,7 +155,8 @@ def train_lines(result: dict[str, Any]) -> Iterator[str]:
 def embed(as_json: bool, layer: tuple[str, ...], **arguments: Any) -> None:
     """Embed pictures and videos into an INDEX.
 
-    MODEL may be a published one, such as google/siglip-base-patch16-224, which needs no training.
+    MODEL is a folder, or a name on Hugging Face as owner/name[@revision]. It may be a published model, such as
+    google/siglip-base-patch16-224, which needs no training.
     An INPUT is a picture, a video, a tar, a folder of these, a .txt list of them, or a CORPUS.
     The same command resumes, and later embeds only what is new or changed.
     """
@@ -168,16 +206,17 @@ def run_lines(result: dict[str, Any], out: Path) -> Iterator[str]:
     from ttn_fast.corpus.ingest import describe
     from ttn_fast.corpus.updated import UPDATED
 
+    topics = result["topics"].get("topics")  # `--update` also keeps a model of given targets, which have none
     if updated := result.get("update"):
         yield describe(updated, out / UPDATED)
         yield f"The model was trained on the {result['ingest']['images']:,} images of {out / 'corpus'}."
     else:
-        yield from topics_lines(result["topics"])
+        yield from (topics_lines if topics else targets_lines)(result["topics"])
         yield from train_lines(result["train"])
     yield from embed_lines(result["embed"], out / "index")
     if result["ingest"]["dropped"] and not updated:  # it was said long ago, and has scrolled away
         yield describe(result["ingest"], out / "corpus")
-    example = " ".join(result["topics"]["topics"][0][:2])
+    example = " ".join(topics[0][:2]) if topics else "WORDS"
     index = shlex.quote(str(out / "index"))
     yield f"Try: ttn search {index} --text {shlex.quote(example)}\n or: ttn serve {index}"
 

@@ -19,6 +19,8 @@ TARGETS, HAS_WORDS = "targets.npy", "has_words.npy"
 
 
 class Targets:
+    """`has_words` says which articles have a target. Given targets may have `rows` for the images in their place."""
+
     def __init__(self, path: PathLike) -> None:
         self.artefact = Artefact.open(path, "targets")
         self.rows: np.ndarray = np.asarray(self.artefact.load(TARGETS, partial(np.load, mmap_mode="r")))
@@ -29,7 +31,8 @@ class Targets:
         return Corpus(self.artefact.input("corpus")).require_images()
 
     def of_images(self, images: np.ndarray) -> np.ndarray:
-        return self.rows[self.corpus.article_of_image[images]]
+        is_per_image = self.artefact.settings.get("per") == "image"
+        return self.rows[images if is_per_image else self.corpus.article_of_image[images]]
 
 
 def save_targets(encoder: TextEncoder, articles: Spill, strings: Iterator[str], folder: Path) -> None:

@@ -16,20 +16,42 @@ from ttn_fast.storage.artefact import Artefact
 from ttn_fast.text import TextEncoder, text_encoder
 from ttn_fast.text.tokens import TextBatch
 from ttn_fast.text.words import Vocabulary
+from ttn_fast.utils.files import write_json
 from ttn_fast.utils.log import logger
 
 _DESCRIPTION, _WORDS, _FORMS = "text_model.json", "words.txt", "forms.tsv"
+_GIVEN = "given.json"  # in the place of those, where the user gave the targets
 _TRIES_PER_EXAMPLE = 5
 
 
 def copy_text_model(targets: Artefact, folder: Path) -> None:
-    for name in [_DESCRIPTION, _WORDS, _FORMS, *(f"{name}.npy" for name in _description(targets)["arrays"])]:
+    names = [_GIVEN]
+    if not is_given(targets):
+        names = [_DESCRIPTION, _WORDS, _FORMS, *(f"{name}.npy" for name in _description(targets)["arrays"])]
+    for name in names:
         targets.load(name, partial(shutil.copyfile, dst=folder / name))
 
 
+def save_given(metric: str, language: str, folder: Path) -> None:
+    """All that is known of the text side of given targets."""
+    write_json(folder / _GIVEN, {"metric": metric, "language": language})
+
+
 def has_text(model: Artefact) -> bool:
-    """Whether it has topics: false for an imported or a published model."""
+    """Whether it embeds a text in `prob`: false for an imported or a published model, and for given targets."""
     return _DESCRIPTION in model.files
+
+
+def is_given(model: Artefact) -> bool:
+    """Whether these TARGETS, or this MODEL's, are the user's own vectors."""
+    return _GIVEN in model.files
+
+
+def why_no_text(model: Artefact) -> str:
+    """A sentence for a page, about a model without `has_text`."""
+    if is_given(model):
+        return "The model learned vectors that were given to it, so it has no topics, and no text encoder for them."
+    return f"The model {'' if 'published' in model.summary else 'was imported, and '}has no text side."
 
 
 def require_text(model: Artefact) -> None:
@@ -39,6 +61,13 @@ def require_text(model: Artefact) -> None:
         raise InputError(
             f"{name} has no {lacks}. To learn your articles, add --set model.backbone={name} to `ttn run`."
         )
+    if is_given(model):
+        has_joint = model.settings.get("model.joint")
+        raise InputError(
+            f"{model.path} learned the vectors given to `ttn targets`, so it has no topics or words for prob, and "
+            "cannot embed a text there. Search prob by --image, or by your own encoder's vector with "
+            f"`Searcher.by_vector`. For texts, {'use the layer joint' if has_joint else 'train with model.joint=128'}."
+        )
     if not has_text(model):
         raise InputError(
             f"{model.path} has no text side: it was imported from a .caffemodel, which holds no words or topic model. "
@@ -47,11 +76,13 @@ def require_text(model: Artefact) -> None:
 
 
 def language(model: Artefact) -> str:
-    return _description(model)["language"]
+    return (_given if is_given(model) else _description)(model)["language"]
 
 
 def metric(model: Artefact) -> str:
-    """What the text encoder of a MODEL or of TARGETS compares by. An imported model is one of the paper's: KL."""
+    """What the targets of a MODEL, or TARGETS, are compared by. An imported model is one of the paper's: KL."""
+    if is_given(model):
+        return _given(model)["metric"]
     return text_encoder(_description(model)["method"]).metric if has_text(model) else "kl"
 
 
@@ -164,3 +195,7 @@ def warn_of_ignored(words: Sequence[str]) -> None:
 def _description(model: Artefact) -> dict[str, Any]:
     require_text(model)
     return json.loads(model.load(_DESCRIPTION, Path.read_bytes))
+
+
+def _given(model: Artefact) -> dict[str, Any]:
+    return json.loads(model.load(_GIVEN, Path.read_bytes))
