@@ -11,6 +11,7 @@ import click
 import ttn_fast
 from ttn_fast.cli import shared
 from ttn_fast.cli.search import search_lines
+from ttn_fast.utils.log import counted
 from ttn_fast.utils.parallel import is_follower
 
 # openpyxl names each style and extension that it passes over. Only the command line may change the process's filters.
@@ -66,7 +67,7 @@ def topics(as_json: bool, **arguments: Any) -> None:
 
 def topics_lines(result: dict[str, Any]) -> Iterator[str]:
     yield from (f"topic {number:>2}  {' '.join(words)}" for number, words in enumerate(result["topics"]))
-    yield f"{result['articles']:,} articles, {result['vocabulary']:,} words."
+    yield f"{counted(result['articles'], 'article')}, {counted(result['vocabulary'], 'word')}."
     if wordless := result["articles_without_known_words"]:
         yield f"Articles with no known word, which training leaves out: {wordless:,}."
 
@@ -123,9 +124,26 @@ def train(as_json: bool, **arguments: Any) -> None:
 
 
 def train_lines(result: dict[str, Any]) -> Iterator[str]:
-    figures = {"loss": "loss {:.3f}", "held_out_loss": "held-out loss {:.3f}", "images_per_second": "{:,.0f} images/s"}
-    known = [form.format(result[key]) for key, form in figures.items() if result[key] is not None]
-    yield f"Trained for {result['steps']:,} steps: {', '.join(known)}."
+    """A model of format 1 has no baselines, and one from a user's own loop has no steps."""
+    if steps := result.get("steps"):
+        figures = {"loss": "loss {:.3f}", "images_per_second": "{:,.0f} images/s"}
+        known = [form.format(result[key]) for key, form in figures.items() if result[key] is not None]
+        yield f"Trained for {counted(steps, 'step')}: {', '.join(known)}."
+        kept = result.get("kept_step", steps)
+        why = "the last" if kept == steps else "which did best on the held-out pictures"
+        yield f"Kept the weights of step {kept:,}, {why}."
+    if (loss := result["held_out_loss"]) is None:
+        return
+    if (baseline := result.get("baseline_loss")) is None:
+        yield f"Held-out loss: {loss:.3f}."
+        return
+    verdict = "better" if loss < baseline else "no better"
+    yield f"Held-out loss: {loss:.3f}, {verdict} than the {baseline:.3f} of always guessing the mean target."
+    if (chance := result["chance_recall"]) < 1:  # or else all the pictures fit into the first ten
+        yield (
+            f"Held-out recall: {result['held_out_recall']:.1%} of searches find their picture in the first 10 of "
+            f"{result['images_held_out']:,}. Chance would give {chance:.1%}."
+        )
 
 
 @click.command("embed")
@@ -169,7 +187,7 @@ def embed_lines(result: dict[str, Any], index: Path) -> Iterator[str]:
         yield f"{index}: this process's shard is done. The last process to finish completes the index."
         return
     layers = ", ".join(f"{dimensions:,} numbers from {layer}" for layer, dimensions in result["layers"].items())
-    yield f"{index}: {result['rows']:,} images, each as {layers}."
+    yield f"{index}: {counted(result['rows'], 'image')}, each as {layers}."
     if result["skipped"]:
         yield f"Skipped as unreadable: {result['skipped']:,}; see {index / 'skipped.jsonl'}."
     if result["other_files"]:
@@ -209,7 +227,7 @@ def run_lines(result: dict[str, Any], out: Path) -> Iterator[str]:
     topics = result["topics"].get("topics")  # `--update` also keeps a model of given targets, which have none
     if updated := result.get("update"):
         yield describe(updated, out / UPDATED)
-        yield f"The model was trained on the {result['ingest']['images']:,} images of {out / 'corpus'}."
+        yield f"The model was trained on the {counted(result['ingest']['images'], 'image')} of {out / 'corpus'}."
     else:
         yield from (topics_lines if topics else targets_lines)(result["topics"])
         yield from train_lines(result["train"])

@@ -25,7 +25,7 @@ from ttn_fast.storage.artefact import Artefact, digest
 from ttn_fast.storage.job import UNSHARDED, DamagedChunks, Job, Merged, NothingUsable, Shard
 from ttn_fast.storage.output import Plan
 from ttn_fast.utils.files import PathLike, existing
-from ttn_fast.utils.log import logger
+from ttn_fast.utils.log import counted, logger
 
 # Inputs of the plan, beside the source:
 _CAPTIONS, _LOCATION, EXTENDED = "set of captions", "location", "corpus"
@@ -66,7 +66,7 @@ def describe(summary: dict[str, Any], corpus: Path) -> str:
     if summary.get("unfinished"):
         return f"{corpus}: this process's shard is done. The last process to finish completes the corpus."
     dropped = ", ".join(f"{count:,} {reason}" for reason, count in summary["dropped"].items())
-    kept = f"{corpus}: {summary['articles']:,} articles, {summary['images']:,} images."
+    kept = f"{corpus}: {counted(summary['articles'], 'article')}, {counted(summary['images'], 'image')}."
     advice = "".join(f"\n{line}." for line in map(extra_advice, summary["dropped"]) if line)
     return f"{kept} Dropped: {dropped}; see {corpus / DROP_LOG}.{advice}" if dropped else f"{kept} Nothing was dropped."
 

@@ -42,6 +42,11 @@ def muted() -> Iterator[None]:
         logger.setLevel(before)
 
 
+def counted(count: int, noun: str) -> str:
+    """Such as "1 image" and "1,200 images"."""
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def duration(seconds: float) -> str:
     minutes, seconds = divmod(round(seconds), 60)
     return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
