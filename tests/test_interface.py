@@ -9,6 +9,7 @@ from pathlib import Path
 import caffe_files
 import click
 import layouts
+import numpy as np
 import pytest
 import uvicorn
 from browsing import serving
@@ -42,6 +43,7 @@ COMMANDS = {
     "run": f"{{source}} --out run {TRAINING}",
     "ingest": "{source} --out new-corpus",
     "topics": "corpus --out new-targets --set topics.count=3",
+    "targets": "corpus vectors.npy --out given-targets",
     "train": f"lda/targets --out new-model {TRAINING}",
     "embed": "lda/model query.png --out new-index",
     "search": "lda/index --text boat",
@@ -123,6 +125,7 @@ def root(tmp_path_factory):
     for name in ("wikipedia", "voc", "sun397", "stl10", "folder"):
         getattr(layouts, name)(folder / name)
     draw_voc(folder / "boxes")
+    np.save(folder / "vectors.npy", np.load(folder / "lda/targets/targets.npy"))
     (folder / "tiny.caffemodel").write_bytes(caffe_files.caffemodel(caffe_files.caffenet((4, 4, 4, 4, 4), hidden=8)))
     return folder
 

@@ -12,8 +12,10 @@ from tiny import TINY, contents, picture, write_jsonl
 
 import ttn_fast
 from ttn_fast import InputError
+from ttn_fast.api import choose_run
 from ttn_fast.text.encoders import unit
 from ttn_fast.text.targets import Targets
+from ttn_fast.train.run import TopicTrainer
 
 NAMES = ["Café", "Mars", "Sea", "Tree", "7", "Moon"]
 VECTORS = np.random.default_rng(0).integers(-9, 9, (6, 12)).astype(np.float32)  # exact in every type
@@ -185,6 +187,15 @@ def test_each_image_may_have_its_own(take, corpus):
         assert_same_directions(take(saved, per="image")[1].of_images(np.arange(7)), vectors)
     with pytest.raises(InputError, match="Every image needs one"):
         take(table.iloc[1:], per="image")
+
+
+def test_the_recall_of_images_with_their_own_vectors_counts_each(work, tmp_path, monkeypatch):
+    """Here all the pictures are one article's, which could not miss."""
+    ttn_fast.import_targets(work / "corpus", np.eye(60), tmp_path / "targets", per="image", language="en")
+    config, _ = choose_run(tmp_path / "targets", None, TINY | {"model.joint": 0, "feed.held_out": 0.5}, "cpu", 0, None)
+    trainer = TopicTrainer(config)
+    monkeypatch.setattr(config.targets.corpus, "article_of_image", np.zeros(60, int))
+    assert trainer.evaluate(trainer.task)["chance_recall"] == pytest.approx(10 / 30)
 
 
 def test_arrays_in_memory_follow_the_rules_of_out(corpus, tmp_path):

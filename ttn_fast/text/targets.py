@@ -30,9 +30,12 @@ class Targets:
     def corpus(self) -> Corpus:
         return Corpus(self.artefact.input("corpus")).require_images()
 
-    def of_images(self, images: np.ndarray) -> np.ndarray:
+    def row_numbers(self, images: np.ndarray) -> np.ndarray:
         is_per_image = self.artefact.settings.get("per") == "image"
-        return self.rows[images if is_per_image else self.corpus.article_of_image[images]]
+        return images if is_per_image else self.corpus.article_of_image[images]
+
+    def of_images(self, images: np.ndarray) -> np.ndarray:
+        return self.rows[self.row_numbers(images)]
 
 
 def save_targets(encoder: TextEncoder, articles: Spill, strings: Iterator[str], folder: Path) -> None:

@@ -27,7 +27,7 @@ from ttn_fast.models.pretrained import PretrainedNet
 from ttn_fast.models.text_tower import choose_text_tower
 from ttn_fast.storage.output import Output, Plan, open_output
 from ttn_fast.text.targets import Targets
-from ttn_fast.text.text_model import copy_text_model
+from ttn_fast.text.text_model import copy_text_model, is_given
 from ttn_fast.train import resume
 from ttn_fast.train.checkpoints import Checkpoints, checkpoint_files
 from ttn_fast.train.distributed import SINGLE_PROCESS, DistributedContext, distributed_context
@@ -207,7 +207,8 @@ class TopicTrainer(Trainer):
             f"{config.train.batch_size}, on {facts['images']:,} images. Held out: {facts['images_held_out']:,}."
         )
         if wordless := facts["images_without_known_words"]:
-            lines.append(f"Left out, as their text has no known word: {wordless:,}.")
+            lack = "article has no vector" if is_given(config.targets.artefact) else "text has no known word"
+            lines.append(f"Left out, as their {lack}: {wordless:,}.")
         return "\n".join(lines)
 
 

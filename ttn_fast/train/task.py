@@ -97,6 +97,7 @@ class TopicTask:
         _, firsts, owners = np.unique(self.targets.corpus.article_of_image[ids], return_index=True, return_inverse=True)
         figures |= {"images_held_out": len(ids), "articles_held_out": len(firsts)}
         if not (self.passages and network.joint):
+            _, firsts, owners = np.unique(self.targets.row_numbers(ids.numpy()), return_index=True, return_inverse=True)
             prob = network.loss.activation(self.guess.lerp(logits, figures.get("confidence", 1))).numpy()
             texts = targets[firsts] if network.loss.metric == "kl" else 2 * targets[firsts] - 1
             return figures | recall_figures(texts, prob, owners, network.loss.metric)

@@ -46,7 +46,7 @@ def _text_groups(folder: Path) -> Iterator[pa.Table]:
 
 def language_of(model: Artefact, corpora: Sequence[Corpus], folder: Path) -> str:
     """That of the model's topics. A model without any leaves it to the texts."""
-    if text_model.has_text(model):
+    if text_model.has_text(model) or text_model.is_given(model):
         return text_model.language(model)
     captions = filter(None, (texts["caption"] for texts in image_texts(folder)))
     spread = heapq.nsmallest(SAMPLE, captions, key=lambda caption: zlib.crc32(caption.encode()))
