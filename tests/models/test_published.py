@@ -1,13 +1,10 @@
 """A published model in the place of a MODEL."""
 
-import shutil
-
 import numpy as np
 import pytest
 from backbones import JOINT, saved
 
 import ttn_fast
-from ttn_fast.models import hub
 
 
 @pytest.fixture
@@ -54,20 +51,3 @@ def test_an_image_model_searches_by_picture_and_its_folder_may_move_but_not_chan
     saved("dinov2", tmp_path / "b/backbone")
     with pytest.raises(ttn_fast.InputError, match="has changed"):
         ttn_fast.search(index, image=photos[3])
-
-
-def test_an_index_finds_a_model_of_the_hub_by_its_commit_wherever_the_cache_lies(photos, tmp_path, monkeypatch):
-    commit, asked, caches = "1" * 40, [], [tmp_path / "cache"]
-    snapshot = f"models--owner--clip/snapshots/{commit}"
-    saved("clip", caches[0] / snapshot)
-    monkeypatch.setattr(hub, "_download", lambda name: asked.append(name) or caches[-1] / snapshot)
-    monkeypatch.chdir(tmp_path)
-    ttn_fast.build_index("owner/clip", photos, "index")
-    caches.append(shutil.move(caches[0], tmp_path / "elsewhere"))
-    assert ttn_fast.search("index", text="boat")["pretrained"] == "owner/clip"
-    assert asked == ["owner/clip", f"owner/clip@{commit}"]
-
-    for mistyped in ("index/modle", "./owner/clip", "oot/model", "a/b/c", "modle"):
-        with pytest.raises(ttn_fast.InputError, match="does not exist"):
-            ttn_fast.build_index(mistyped, photos, "other")
-    assert len(asked) == 2

@@ -32,6 +32,8 @@ def ttn() -> None:
 
     \b
     SOURCE -ingest-> CORPUS -topics-> TARGETS -train-> MODEL -embed-> INDEX -search-> results
+
+    A MODEL to read is a folder, or a name on Hugging Face as owner/name or owner/name@revision.
     """
 
 

@@ -8,7 +8,7 @@ from ttn_fast.data.sampler import split
 from ttn_fast.errors import InputError
 from ttn_fast.evaluate.features import Pictures
 from ttn_fast.models.factory import TrainedOn, load_trained_on
-from ttn_fast.models.published import is_published
+from ttn_fast.models.published import is_published, name_of
 from ttn_fast.storage.artefact import Artefact
 from ttn_fast.text.targets import Targets
 from ttn_fast.utils.files import PathLike
@@ -47,7 +47,7 @@ class Overlap:
         """Notes on the overlap, for a task that scores every picture because pre-training never saw their labels."""
         if seen := int(self._find(pictures, cache).sum()):
             self.notes.append(
-                f"{self._model.path} was trained on {seen:,} of these {len(pictures):,} pictures, with their texts "
+                f"{name_of(self._model)} was trained on {seen:,} of these {len(pictures):,} pictures, with their texts "
                 "but not their labels."
             )
         return self.notes
@@ -67,8 +67,8 @@ class Overlap:
     def _without(self, is_seen: np.ndarray) -> np.ndarray:
         if is_seen.all():
             raise InputError(
-                f"{self._model.path} was trained on all {len(is_seen):,} pictures of this data, so a score would only "
-                "flatter it. Give pairs that it has not seen."
+                f"{name_of(self._model)} was trained on all {len(is_seen):,} pictures of this data, so a score "
+                "would only flatter it. Give pairs that it has not seen."
             )
         if seen := int(is_seen.sum()):
             self.notes.append(f"Left out, as the model was trained on them: {seen:,} pictures.")

@@ -13,6 +13,7 @@ from ttn_fast.evaluate.features import Pictures, extract
 from ttn_fast.evaluate.overlap import Overlap
 from ttn_fast.evaluate.result import Result
 from ttn_fast.evaluate.svm import Rows
+from ttn_fast.models.published import open_trained
 from ttn_fast.storage.artefact import Artefact
 from ttn_fast.utils.files import PathLike, as_paths, existing, storable
 from ttn_fast.utils.log import logger
@@ -34,9 +35,10 @@ class Probe:
         cache: PathLike | None,
         device: str,
     ) -> None:
+        join = [join] if isinstance(join, str) or not isinstance(join, Iterable) else list(join)
         self._sources = [
-            path if path.is_file() or path.suffix == ".npy" else Artefact.open(path, "model")
-            for path in [Path(model), *as_paths(join)]
+            path if path.is_file() or path.suffix == ".npy" else open_trained(name)  # only a string names a repository
+            for name, path in zip([model, *join], as_paths([model, *join]), strict=True)
         ]
         models = [source for source in self._sources if isinstance(source, Artefact)]
         if untrained and isinstance(self._sources[0], Path):

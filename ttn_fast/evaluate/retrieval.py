@@ -132,7 +132,7 @@ def evaluate_wikipedia(
     Example:
         >>> ttn_fast.evaluate_wikipedia("out/model", "wikipedia_dataset")["map"]["text_query"]
     """
-    trained, pairs = Artefact.open(model, "model"), Wikipedia(data)
+    trained, pairs = published.open_trained(model), Wikipedia(data)
     text_model, overlap, pictures = TextModel.of(trained), Overlap(trained), Pictures.of_files(pairs.pictures)
     unseen, metric = overlap.unseen_pictures(pictures, cache), losses.metric(trained)
     labels, embedded = pairs.labels[unseen], text_model.embed_articles([pairs.texts[pair] for pair in unseen])

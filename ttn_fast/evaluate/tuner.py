@@ -20,7 +20,8 @@ from ttn_fast.evaluate.overlap import Overlap
 from ttn_fast.evaluate.result import Result
 from ttn_fast.models.factory import load_network, untrained_like
 from ttn_fast.models.network import Network
-from ttn_fast.storage.artefact import FORMAT_1, Artefact, digest
+from ttn_fast.models.published import open_trained
+from ttn_fast.storage.artefact import FORMAT_1, digest
 from ttn_fast.train.checkpoints import Checkpoints, load_state, save_state
 from ttn_fast.train.metrics import Metrics
 from ttn_fast.train.resume import FREE_TO_CHANGE
@@ -59,7 +60,7 @@ class Tuner:
         self._protocol = {name: value for section in protocol for name, value in section.by_name().items()}
         self.settings = self._protocol | _checked(settings or {}, self._protocol.keys() - _NOT_APPLICABLE)
         self.train = TrainSettings().changed(self.settings)
-        self.model, self.seed, self.device = Artefact.open(model, "model"), checked_seed(seed), choose_device(device)
+        self.model, self.seed, self.device = open_trained(model), checked_seed(seed), choose_device(device)
         self._precision = choose_precision(self.train.precision, self.device)[0]
         self.dtype, self.cache = DTYPES[self._precision], cache_folder(cache)
         self._runs: dict[str, dict[str, Any]] = {}

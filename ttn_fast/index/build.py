@@ -49,7 +49,7 @@ def build_index(
     """Create or update an INDEX, embedding only what it lacks. Under torchrun or in a SLURM array, do one shard.
 
     Args:
-        model: A MODEL folder, or a published model's name or folder.
+        model: A MODEL or a published backbone, by its folder or its name on Hugging Face. See `load`.
         inputs: Pictures, videos, tars, folders, lists of files and corpora. What cannot be read is skipped and listed.
         out: The INDEX folder.
         layer: One or several of `pool5`, `fc6`, `fc7`, `prob` and `joint`. By default, those that a text can search.

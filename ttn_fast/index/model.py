@@ -28,7 +28,8 @@ def load(path: PathLike, *, device: str = "auto", precision: str = "auto") -> Mo
     """Open a trained or a published model.
 
     Args:
-        path: The MODEL folder that `ttn train` or `ttn import` wrote, or a published model's name or folder.
+        path: A MODEL's folder, or its name on Hugging Face as "owner/name" or "owner/name@revision"; or a published
+            backbone's name or folder. A folder that exists comes first, and a `Path` is always a folder.
         device: auto, cpu, cuda or cuda:N.
         precision: What `embed_images` computes in: auto, fp32, bf16, fp16, or int8 for a transformer on a CPU.
     Returns:

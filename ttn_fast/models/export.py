@@ -18,6 +18,7 @@ from ttn_fast.models.factory import WEIGHTS, load_network, save_tensors
 from ttn_fast.models.losses import LOSSES, choose_loss
 from ttn_fast.models.network import Network
 from ttn_fast.models.pretrained import PretrainedNet
+from ttn_fast.models.published import name_of, open_trained
 from ttn_fast.models.timm_net import TimmNet
 from ttn_fast.storage.artefact import FORMAT_1, MANIFEST, Artefact
 from ttn_fast.storage.output import Plan, open_output
@@ -33,7 +34,7 @@ def export_model(model: PathLike, out: PathLike, *, format: str = "onnx", overwr
     """Write one ONNX file, or a folder that `torch.hub.load` opens. Both state their preprocessing.
 
     Args:
-        model: A MODEL.
+        model: A MODEL's folder, or its name on Hugging Face.
         out: The file for the `format` "onnx", or the folder for "torch". `overwrite` replaces it.
 
     Returns:
@@ -44,7 +45,7 @@ def export_model(model: PathLike, out: PathLike, *, format: str = "onnx", overwr
     """
     if format not in ("onnx", "torch"):
         raise InputError(f"--format must be onnx or torch, not {format!r}.")
-    trained = Artefact.open(model, "model")
+    trained = open_trained(model)
     settings = ModelSettings.stored(trained.settings)
     if settings.spec not in (CAFFENET, PRETRAINED, TIMM) or choose_loss(settings, trained) not in _PLAIN_LOSSES:
         raise InputError(
@@ -76,7 +77,9 @@ def _write_onnx(trained: Artefact, out: Path, overwrite: bool) -> dict[str, Any]
     if out.exists() and not overwrite:
         raise InputError(f"{out} exists. Choose another --out, or add --overwrite.")
     if trained.files[WEIGHTS] > _MOST_ONNX_BYTES:
-        raise InputError(f"{trained.path} has over 1.5 GiB of weights, too much for one ONNX file. Use --format torch.")
+        raise InputError(
+            f"{name_of(trained)} has over 1.5 GiB of weights, too much for one ONNX file. Use --format torch."
+        )
     network = load_network(trained)
     config = _config(network, trained)
     (standalone := plain.TextTopicNet(config)).load_state_dict(_image_side(network))

@@ -15,6 +15,8 @@ from ttn_fast.config.settings import LARGEST_SIDE, NETWORKS, SMALLEST_SIDE, Mode
 from ttn_fast.errors import InputError, require
 from ttn_fast.storage.artefact import content_hash, digest
 
+PREFIX = "hf-hub:"  # as in timm and open_clip, it marks a name that could also be a path
+COMMIT = "[0-9a-f]{40}"
 CONFIG, OPEN_CLIP_CONFIG, PREPROCESSOR = "config.json", "open_clip_config.json", "preprocessor_config.json"
 TOKENIZER, TOKENIZER_CONFIG, VOCABULARY = "tokenizer.json", "tokenizer_config.json", "vocab.txt"
 MODULES, SENTENCE_CONFIG, PROMPTS = "modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"
@@ -36,15 +38,15 @@ def find_backbone(name: str, *, called: str = "model.backbone") -> Path:
     `called` is the word that messages put before the name.
     """
     what = f"{called} {name}"
-    require("pretrained", what, "huggingface_hub", "timm", "transformers")
+    require("pretrained", what, "timm", "transformers")
     folder = Path(name).expanduser()
     if not folder.is_dir():
-        if folder.exists() or folder.is_absolute() or name.startswith(".") or name.count("/") > 1:
+        if folder.exists() or folder.is_absolute() or name.startswith(".") or name.partition("@")[0].count("/") > 1:
             raise InputError(f"{what} is not a folder. Give the one with {CONFIG} and {_WEIGHTS}.")
         way_out = "Check the name and the connection, or give a folder that holds the model"
         with refusing(f"{what} is no folder, and cannot be downloaded from Hugging Face", way_out):
-            folder = _download(name.removeprefix("hf-hub:") if "/" in name else _hub_name(name))
-    if not any((folder / file).is_file() for file in (CONFIG, OPEN_CLIP_CONFIG)):
+            folder = _download(hub_name(name))
+    if not has_config(folder):
         raise InputError(f"{what} has no {CONFIG}. Give a model as timm, transformers or open_clip saves it.")
     if not _has_weights(folder):
         raise InputError(
@@ -54,6 +56,11 @@ def find_backbone(name: str, *, called: str = "model.backbone") -> Path:
     if is_open_clip(folder):
         require("pretrained", what, "open_clip")
     return folder
+
+
+def hub_name(name: str) -> str:
+    """`owner/model[@revision]`, for a hub name or a timm name."""
+    return name.removeprefix(PREFIX) if "/" in name else _name_of_timm_weights(name)
 
 
 def pinned(name: str, folder: Path) -> str:
@@ -86,6 +93,10 @@ def sentence_encoder(settings: ModelSettings, language: str) -> str | None:
     if not settings.is_pretrained or Path(settings.backbone).expanduser().is_dir():
         return None
     return _ENGLISH_ENCODER if language == "en" else _MULTILINGUAL_ENCODER
+
+
+def has_config(folder: Path) -> bool:
+    return any((folder / file).is_file() for file in (CONFIG, OPEN_CLIP_CONFIG))
 
 
 def is_open_clip(folder: Path) -> bool:
@@ -126,8 +137,12 @@ def refusing(what: str, way_out: str) -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:
-        cause = f"it has no {error}" if isinstance(error, KeyError) else " ".join(str(error).split())[:300]
-        raise InputError(f"{what}: {cause.rstrip('.')}. {way_out}.") from None
+        raise InputError(f"{what}: {cause(error)}. {way_out}.") from None
+
+
+def cause(error: BaseException) -> str:
+    """A library's error as part of a sentence."""
+    return f"it has no {error}" if isinstance(error, KeyError) else " ".join(str(error).split())[:300].rstrip(".")
 
 
 def _reading(folder: Path) -> AbstractContextManager[None]:
@@ -155,7 +170,7 @@ def _side(size: int | list[int] | dict[str, int]) -> int:
     return size[-1] if isinstance(size, list) else size
 
 
-def _hub_name(timm_name: str) -> str:
+def _name_of_timm_weights(timm_name: str) -> str:
     import timm
 
     known = timm.list_pretrained()
@@ -176,7 +191,7 @@ def _has_weights(folder: Path) -> bool:
 
 def _download(name: str) -> Path:
     repository, _, revision = name.partition("@")
-    if re.fullmatch("[0-9a-f]{40}", revision):  # a commit never changes, so the hub need not be asked again
+    if re.fullmatch(COMMIT, revision):  # a commit never changes, so the hub need not be asked again
         with suppress(OSError):
             if _has_weights(folder := _snapshot(repository, revision, cached_only=True)):
                 return folder

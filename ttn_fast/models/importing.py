@@ -10,9 +10,10 @@ from ttn_fast.config.settings import ModelSettings
 from ttn_fast.errors import InputError
 from ttn_fast.models.caffemodel import Layer, read_layers
 from ttn_fast.models.caffenet import CaffeNet
+from ttn_fast.models.card import model_output
 from ttn_fast.models.factory import RUN, WEIGHTS, save_tensors
 from ttn_fast.storage.artefact import content_hash
-from ttn_fast.storage.output import Plan, open_output
+from ttn_fast.storage.output import Plan
 from ttn_fast.utils.files import PathLike, existing
 from ttn_fast.utils.log import logger
 
@@ -48,7 +49,7 @@ def import_model(file: PathLike, out: PathLike, *, overwrite: bool = False) -> d
         >>> ttn_fast.import_model("caffenet.caffemodel", "model")
     """
     path = existing(file)
-    with open_output(out, "model", overwrite, reads=[path]) as output:
+    with model_output(out, overwrite, reads=[path]) as output:
         if (output.path / RUN).exists():  # its checkpoints and log would pass for the imported model's
             raise InputError(f"{out} holds a training run. Choose another --out, or delete that one.")
         layers = read_layers(path)

@@ -20,6 +20,7 @@ from ttn_fast.models.network import Network, Trunk
 from ttn_fast.models.operators import FrozenOperators, in_parts
 from ttn_fast.models.plain import Backbone
 from ttn_fast.storage.artefact import Artefact
+from ttn_fast.storage.private import public_name
 from ttn_fast.utils.files import write_json
 
 _BACKBONE = "backbone.json"
@@ -60,7 +61,8 @@ class PretrainedNet(Network):
         return super().from_weights(model, weights, *arguments, backbone)
 
     def save_extras(self, folder: Path) -> None:
-        write_json(folder / _BACKBONE, self.backbone.description)
+        about = self.backbone.description
+        write_json(folder / _BACKBONE, about | {"name": public_name(about["name"])})
 
     def compute_in(self, dtype: torch.dtype) -> Self:
         """The backbone keeps its float32 weights, and autocast knows which of its operators bear less."""

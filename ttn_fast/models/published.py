@@ -1,29 +1,59 @@
-"""A published model in the place of a MODEL, with no training; and which layers a model has. It needs no torch."""
+"""Opening a MODEL from a folder or from Hugging Face, or a published model in its place; and its layers. No torch."""
 
 import os
+import re
 from pathlib import Path
 
 from ttn_fast.config.settings import JOINT, LAYERS, ModelSettings, check_layer
 from ttn_fast.errors import InputError, is_installed
 from ttn_fast.models import hub
+from ttn_fast.models.fetching import HubModel, fetch_model
 from ttn_fast.storage.artefact import MANIFEST, Artefact
 from ttn_fast.text.text_model import has_text
 from ttn_fast.utils.files import PathLike
 
 WEIGHTS = "model.safetensors"
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@.+)?", re.ASCII)
 
 
 def open_model(name: PathLike) -> Artefact:
-    """A MODEL; or else a published model's folder, its name on Hugging Face, or its timm name."""
+    """A MODEL, as for `open_trained`; or else a published model's folder, name on Hugging Face, or timm name."""
     path = Path(name)
-    has_config = any((path / file).is_file() for file in (hub.CONFIG, hub.OPEN_CLIP_CONFIG))
-    if (has_config and not (path / MANIFEST).exists()) or (isinstance(name, str) and _is_hub_name(name)):
+    if is_hub_name(name):
+        return fetch_model(os.fspath(name)) or _published(os.fspath(name))
+    if (hub.has_config(path) and not (path / MANIFEST).exists()) or _is_timm_name(name):
         return _published(os.fspath(name))
-    return Artefact.open(path, "model")
+    return open_trained(name)
+
+
+def open_trained(name: PathLike) -> Artefact:
+    """A MODEL's folder, or its name on Hugging Face as `owner/name[@revision]`."""
+    if is_hub_name(name):
+        if model := fetch_model(os.fspath(name)):
+            return model
+        raise InputError(f"{name} is a published model. This command needs one that `ttn train` wrote.")
+    if isinstance(name, str) and _HUB_NAME.fullmatch(name) and not Path(name).exists():
+        raise InputError(
+            f"{name} does not exist. Give the folder that `ttn train` wrote, or {hub.PREFIX}{name} if it is a name on "
+            "Hugging Face."
+        )
+    return Artefact.open(name, "model")
+
+
+def is_hub_name(name: PathLike) -> bool:
+    """A `Path` never is. Nor is a string that looks like a mistyped path, such as out/modle or oot/model."""
+    if not isinstance(name, str) or Path(name).exists() or not _HUB_NAME.fullmatch(name.removeprefix(hub.PREFIX)):
+        return False
+    owner, _, rest = name.partition("/")
+    return name.startswith(hub.PREFIX) or not (Path(owner).exists() or rest == "model")
 
 
 def model_of(index: Artefact) -> Artefact:
     """The model that an INDEX was made with, refused if it has changed since."""
+    if name := index.inputs.get("model", {}).get("hub"):
+        if (model := open_trained(hub.PREFIX + name)).fingerprint != index.inputs["model"]["fingerprint"]:
+            raise _changed(name, index)
+        return model
     if not (name := index.summary.get("published")):
         return index.input("model")
     if link := index.inputs["model"].get("path"):
@@ -31,7 +61,7 @@ def model_of(index: Artefact) -> Artefact:
         if not Path(name).is_dir():
             raise InputError(f"{index.path} needs its model at {name}, which is gone. Move the two folders together.")
     if (model := _published(name)).fingerprint != index.inputs["model"]["fingerprint"]:
-        raise InputError(f"{name} has changed since {index.path} was made. Run `ttn embed` again, with --overwrite.")
+        raise _changed(name, index)
     model.summary.update(index.provenance)
     return model
 
@@ -40,8 +70,10 @@ def is_published(model: Artefact) -> bool:
     return "published" in model.summary
 
 
-def links(model: Artefact) -> dict[str, Path]:
+def links(model: Artefact) -> dict[str, Path | str]:
     """For the `Plan` of an index. A model from the hub is found again by its name, wherever the cache lies."""
+    if isinstance(model, HubModel):
+        return {"model": model.name}
     return {} if model.summary.get("is_from_hub") else {"model": model.path}
 
 
@@ -69,19 +101,21 @@ def require_layer(model: Artefact, layer: str) -> str:
 
 
 def name_of(model: Artefact) -> str:
+    if isinstance(model, HubModel):
+        return model.name
     return model.summary["pretrained"] if is_published(model) else str(model.path)
 
 
-def _is_hub_name(name: str) -> bool:
-    """A mistyped path, such as out/modle or oot/model, is not sent to the hub."""
-    first, *others = name.split("/")
-    if not first or first[0] in ".~" or Path(first).exists() or len(others) > 1 or others == ["model"]:
-        return False
-    if not others and is_installed("timm"):
-        import timm
+def _changed(name: str, index: Artefact) -> InputError:
+    return InputError(f"{name} has changed since {index.path} was made. Run `ttn embed` again, with --overwrite.")
 
-        return timm.is_model(name)
-    return bool(others)
+
+def _is_timm_name(name: PathLike) -> bool:
+    if not isinstance(name, str) or "/" in name or Path(name).exists() or not is_installed("timm"):
+        return False
+    import timm
+
+    return timm.is_model(name)
 
 
 def _published(name: str) -> Artefact:

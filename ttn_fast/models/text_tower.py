@@ -26,6 +26,7 @@ from ttn_fast.models.hub import read_config, refusing
 from ttn_fast.models.network import Network
 from ttn_fast.models.plain import open_clip_weights, transformers_config, transformers_model, without_code
 from ttn_fast.storage.artefact import Artefact, digest
+from ttn_fast.storage.private import public_name
 from ttn_fast.text.typography import plain
 from ttn_fast.utils.files import PathLike, write_json
 
@@ -84,7 +85,7 @@ class TextTower:
         return tower
 
     def save(self, folder: Path) -> None:
-        write_json(folder / DESCRIPTION, self.description)
+        write_json(folder / DESCRIPTION, self._public_description)
         save_tensors(self._model.state_dict(), folder / _WEIGHTS)
         if self._tokenizer:
             (folder / _TOKENIZER).write_bytes(self._tokenizer.encode())
@@ -99,7 +100,11 @@ class TextTower:
         content = xxhash.xxh3_128(self._tokenizer.encode())
         for tensor in self._model.state_dict().values():
             content.update(tensor.cpu().flatten().numpy().data)
-        return digest([content.hexdigest(), self.description])
+        return digest([content.hexdigest(), self._public_description])
+
+    @property
+    def _public_description(self) -> dict[str, Any]:
+        return self.description | {"name": public_name(self.description["name"])}
 
     def to(self, device: torch.device | str) -> Self:
         self._device = torch.device(device)

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
@@ -12,6 +13,7 @@ from typing import Any, Literal, Self, TypeVar
 
 from ttn_fast.errors import InputError
 from ttn_fast.storage.checksums import add_sums, content_hash, ends_checksum, read_blocks
+from ttn_fast.storage.private import without_paths
 from ttn_fast.utils.files import PathLike, write_json
 from ttn_fast.utils.walk import MARKER
 
@@ -24,8 +26,10 @@ Check = Literal["size", "quick", "fast", "whole"]
 FORMAT = 2
 FORMAT_1 = 1  # the version in files whose layout has not changed since format 1, such as weights
 MANIFEST = "manifest.json"
+LOCAL_MANIFEST = "manifest.local.json"  # beside a MODEL's manifest, the paths that it leaves out
 INCOMING = ".ttn-incoming"  # holds the files of a published result until each has been moved to its place
 SMALL_FILE = 2**24
+_PLAIN_NAME = re.compile(r"[^./\\:\0][^/\\:\0]*")  # of a file in the folder itself, on any system
 MADE_BY = {
     "corpus": "ttn ingest",
     "targets": "ttn topics",
@@ -68,7 +72,7 @@ class Artefact:
             raise InputError(
                 f"{path} holds the output of `{MADE_BY[artefact.kind]}`. Give the {kind} that `{MADE_BY[kind]}` wrote."
             )
-        artefact._refuse(artefact.damage(check))
+        artefact.refuse(artefact.damage(check))
         return artefact
 
     @classmethod
@@ -77,7 +81,19 @@ class Artefact:
         manifest = read_sealed(locate(path, MANIFEST), f"Restore it, or make {path} again.")
         if manifest.get("kind") not in MADE_BY:
             raise InputError(f"{path} holds a kind of result that this ttn-fast does not know. Upgrade ttn-fast.")
-        return cls(path, **{key.name: manifest[key.name] for key in fields(cls) if key.name in manifest})
+        if (file := locate(path, LOCAL_MANIFEST)).exists():
+            local = read_sealed(file, "Restore it, or delete it: it only says where the model's inputs lie.")
+            manifest = local["manifest"] if local["public"] == digest(manifest) else manifest
+        _check_manifest(manifest, path / MANIFEST)
+        return cls(path, **{key.name: manifest[key.name] for key in fields(cls)[1:] if key.name in manifest})
+
+    def write_manifest(self, folder: Path) -> None:
+        """A MODEL's gets published, so any paths of this machine in it go into a file of their own, which is not."""
+        manifest = {key: value for key, value in vars(self).items() if key != "path"}
+        public = without_paths(manifest) if self.kind == "model" else manifest
+        if public != manifest:
+            write_sealed(folder / LOCAL_MANIFEST, {"public": digest(public), "manifest": manifest})
+        write_sealed(folder / MANIFEST, public)
 
     @property
     def provenance(self) -> dict[str, str]:
@@ -91,11 +107,17 @@ class Artefact:
         """What is wrong with its files, if anything."""
         return next(filter(None, (self._damage_of(name, check) for name in self.files)), "")
 
+    def refuse(self, damage: str) -> None:
+        """Raises if there is any, with the way to mend it."""
+        if damage:
+            command = MADE_BY[self.kind] if "caffemodel" not in self.inputs else "ttn import"
+            raise InputError(f"{damage}. Copy it again, or run `{command} --overwrite`.")
+
     def checked_file(self, name: str) -> Path:
         """A file's path, once all its bytes are checked. Raises if the artefact was replaced since it was opened."""
         if Artefact.open(self.path, self.kind, "size").fingerprint != self.fingerprint:
             raise InputError(f"{self.path} has been replaced since it was opened. Open it again.")
-        self._refuse(self._damage_of(name, "fast"))
+        self.refuse(self._damage_of(name, "fast"))
         return self.file(name)
 
     def load(self, name: str, read: Callable[[Path], T]) -> T:
@@ -105,7 +127,7 @@ class Artefact:
     def check_content(self, name: str, content: memoryview) -> None:
         """Check a memory-mapped file by its `content`, since a publish may have replaced the file of that name."""
         if not self._matches(name, [content]):
-            self._refuse(f"{self.file(name)} is damaged or edited")
+            self.refuse(f"{self.file(name)} is damaged or edited")
 
     def input(self, kind: Kind) -> "Artefact":
         """The artefact that this one was made from, refused if it has changed since."""
@@ -124,6 +146,8 @@ class Artefact:
         return source
 
     def _damage_of(self, name: str, check: Check) -> str:
+        if name not in self.files:
+            return f"{self.file(MANIFEST)} does not list {name}"
         if not (file := self.file(name)).is_file():
             return f"{file} is missing"
         if (size := file.stat().st_size) != self.files[name]:
@@ -145,11 +169,6 @@ class Artefact:
         for block in blocks:
             sha256.update(block)
         return sha256.hexdigest() == self.sha256[name]
-
-    def _refuse(self, damage: str) -> None:
-        if damage:
-            command = MADE_BY[self.kind] if "caffemodel" not in self.inputs else "ttn import"
-            raise InputError(f"{damage}. Copy it again, or run `{command} --overwrite`.")
 
 
 def locate(folder: Path, name: str) -> Path:
@@ -206,6 +225,17 @@ def newer_format(file: Path, version: int) -> InputError:
 
 def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def _check_manifest(manifest: dict[str, Any], file: Path) -> None:
+    """Anyone can compute a checksum, and a MODEL may come from a stranger."""
+    tables = ("settings", "inputs", "summary", "files", "sha256", "ends_crc32")
+    is_complete = "fingerprint" in manifest and all(isinstance(manifest.get(key), dict) for key in tables)
+    if not is_complete or not manifest["files"].keys() == manifest["sha256"].keys() == manifest["ends_crc32"].keys():
+        raise InputError(f"{file} is incomplete, so ttn-fast did not write it.")
+    for name in manifest["files"]:
+        if not _PLAIN_NAME.fullmatch(name):
+            raise InputError(f"{file} lists {name!r}, which is not a file in its folder, so ttn-fast did not write it.")
 
 
 def _why_absent(path: Path, kind: Kind) -> str:

@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from ttn_fast.config import completed
 from ttn_fast.errors import InputError
-from ttn_fast.storage.artefact import INCOMING, MADE_BY, MANIFEST, Artefact, Kind, digest, read_sealed, write_sealed
+from ttn_fast.storage.artefact import INCOMING, MADE_BY, MANIFEST, Artefact, Kind, digest, read_sealed
 from ttn_fast.storage.checksums import checksums, ends_checksum
 from ttn_fast.utils.files import PathLike, naming_full_disk, sync, sync_folder
 from ttn_fast.utils.log import logger
@@ -33,7 +33,8 @@ class Plan:
 
     settings: dict[str, Any]
     inputs: dict[str, str]  # name → fingerprint
-    links: dict[str, Path] = field(default_factory=dict, compare=False)  # the paths of the inputs that are artefacts
+    # Where the inputs that are artefacts lie: a folder, or a string for a name on Hugging Face.
+    links: Mapping[str, Path | str] = field(default_factory=dict, compare=False)
 
     @classmethod
     def of(cls, artefact: Artefact) -> "Plan":
@@ -94,7 +95,9 @@ class Output:
         inputs = self._inputs(plan)
         if any(inputs[name] != previous.inputs.get(name) for name in plan.links):  # an input has been renamed
             previous = replace(previous, inputs=inputs)
-        return previous if previous is self.previous else _seal(previous, self.path)
+        if previous is not self.previous:
+            previous.write_manifest(self.path)
+        return previous
 
     def refuse_unless_overwriting(self, problems: Sequence[str]) -> None:
         if not self.overwrite:
@@ -122,7 +125,7 @@ class Output:
         about = fingerprint or self._fingerprint(plan, hashes), plan.settings, self._inputs(plan), summary
         artefact = Artefact(self.path, self.kind, *about, sizes, hashes, ends, sums)
         folder = next((file.parent for file in staged if file.parent != self.path), self.staging)
-        _seal(artefact, folder)
+        artefact.write_manifest(folder)
         sync_folder(folder)
         folder.rename(self.path / INCOMING)
         _move_in(self.path)
@@ -152,8 +155,11 @@ class Output:
 
     def _inputs(self, plan: Plan) -> dict[str, dict[str, str]]:
         inputs = {name: {"fingerprint": fingerprint} for name, fingerprint in plan.inputs.items()}
-        for name, path in plan.links.items():
-            inputs[name]["path"] = Path(os.path.relpath(path.resolve(), self.path.resolve())).as_posix()
+        for name, link in plan.links.items():
+            if isinstance(link, str):
+                inputs[name]["hub"] = link
+            else:
+                inputs[name]["path"] = Path(os.path.relpath(link.resolve(), self.path.resolve())).as_posix()
         return inputs
 
 
@@ -249,11 +255,6 @@ def _marked(path: Path) -> str:
 
 def _names(path: Path) -> set[str]:
     return {entry.name for entry in path.iterdir()} - {_LOCK, ".DS_Store"}
-
-
-def _seal(artefact: Artefact, folder: Path) -> Artefact:
-    write_sealed(folder / MANIFEST, {key: value for key, value in vars(artefact).items() if key != "path"})
-    return artefact
 
 
 def _sync_and_measure(path: Path) -> _Measures:

@@ -19,13 +19,14 @@ from ttn_fast.data.passages import Passages
 from ttn_fast.data.sampler import Sampler, split
 from ttn_fast.errors import InputError
 from ttn_fast.kernels.tensors import describe_operators
+from ttn_fast.models.card import model_output
 from ttn_fast.models.factory import add_joint_head, new_network, save_network, save_trained_on
 from ttn_fast.models.hub import local_fingerprint
 from ttn_fast.models.losses import choose_loss
 from ttn_fast.models.network import Network
 from ttn_fast.models.pretrained import PretrainedNet
 from ttn_fast.models.text_tower import choose_text_tower
-from ttn_fast.storage.output import Output, Plan, open_output
+from ttn_fast.storage.output import Output, Plan
 from ttn_fast.text.targets import Targets
 from ttn_fast.text.text_model import copy_text_model, is_given
 from ttn_fast.train import resume
@@ -229,7 +230,7 @@ class _ModelFolder:
         """Lock the folder. If this run is already finished there, return its summary."""
         targets = self._config.targets
         reads = [targets.artefact.path, targets.corpus.artefact.path]
-        self.output = output = self._files.enter_context(open_output(out, "model", overwrite, reads))
+        self.output = output = self._files.enter_context(model_output(out, overwrite, reads))
         resume.finish_replacement(output.path)
         self._files.callback(resume.finish_replacement, output.path)
         self._plan = plan = replace(self._plan, earlier_corpus=resume.corpus_of(output.previous))

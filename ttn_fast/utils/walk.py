@@ -14,11 +14,13 @@ OnPassed = Callable[[str, str, str], object]  # is given a path, a reason to cou
 
 MARKER = ".ttn-output"  # in every folder that ttn-fast writes, from the first moment
 REPORT = "report.html"
+CARD, NEW_CARD = "README.md", "README.new.md"  # of a MODEL
 _OUTPUT_SUFFIXES = {
     *(".bin", ".damaged", ".json", ".jsonl", ".npy", ".npz", ".parquet", ".safetensors", ".ttn"),
     *(".fast", ".fieldnorm", ".idx", ".pos", ".store", ".term"),  # tantivy's
 }
-_OUTPUT_NAMES = {"forms.tsv", "words.txt", "profile.png", "profile.txt", REPORT}  # users' files share these suffixes
+# Users' files share these suffixes.
+_OUTPUT_NAMES = {"forms.tsv", "words.txt", "profile.png", "profile.txt", REPORT, CARD, NEW_CARD}
 
 # Each matches the end of `parent/folder`, in lower case. Names that a person might choose, such as `Thumbnails` or
 # `Trash`, count only inside the folder of the program that made them.
