@@ -131,7 +131,8 @@ def root(tmp_path_factory):
 
 
 def test_python():
-    lines = [*members(Model), *(f"Batch.{field.name}" for field in dataclasses.fields(Batch))]
+    lines = [*members(Model), *members(Batch)]
+    lines += [f"Batch.{field.name}" for field in dataclasses.fields(Batch) if field.repr]
     lines += [signature(f"Model.network.{name}", getattr(Network, name)) for name in ("forward", "features")]
     for name in ttn_fast.__all__:
         value = getattr(ttn_fast, name)

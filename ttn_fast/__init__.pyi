@@ -30,5 +30,7 @@ from .kernels.kl_topk import kl_topk as kl_topk
 from .kernels.sigmoid_cross_entropy import sigmoid_cross_entropy as sigmoid_cross_entropy
 from .models.export import export_model as export_model
 from .models.importing import import_model as import_model
+from .own_loop import create_network as create_network
+from .own_loop import save_model as save_model
 from .text.given import import_targets as import_targets
 from .utils.parallel import set_threads as set_threads

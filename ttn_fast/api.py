@@ -222,21 +222,20 @@ def batches(
         start: The first step. The other arguments are `train_model`'s.
 
     Returns:
-        Batches with `images` and `targets` on the device, and the images' `ids` in the corpus.
+        Batches with `images` (or as `rgb`) and `targets` on the device, and the images' `ids` in the corpus.
 
     Example:
         >>> next(ttn_fast.batches("out/targets", recipe="paper")).images.shape
     """
-    from ttn_fast.data.loaders import user_batches
+    from ttn_fast.data.loaders import user_batches, with_targets
 
     if start < 0:
         raise InputError(f"start must be 0 or more, not {start}.")
     named_loader = {} if loader == "auto" else {"feed.loader": loader}
     config, _ = choose_run(targets, recipe, {**(settings or {}), **named_loader}, device, seed, None)
-    samples = config.sampler().starting_at(start)
-    return user_batches(
-        config.changed({"train.precision": "fp32"}).loader()[0], samples, config.targets, config.model, config.device
-    )
+    chosen, _ = config.changed({"train.precision": "fp32"}).loader()
+    loaded = with_targets(chosen, config.sampler().starting_at(start), config.targets, config.device)
+    return user_batches(loaded, config.model.crop_size, config.origin())
 
 
 def choose_run(

@@ -6,9 +6,9 @@ For a GPU, other threads do all of it, on side streams. The thread that steps ta
 import itertools
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -21,7 +21,7 @@ from ttn_fast.data.decoders.pool import DecoderPool
 from ttn_fast.data.sampler import Samples
 from ttn_fast.errors import InputError
 from ttn_fast.kernels import cuda
-from ttn_fast.kernels.crop_flip_normalise import crop_flip_normalise, unpack
+from ttn_fast.kernels.crop_flip_normalise import MEAN_BGR, crop_flip_normalise, unpack
 from ttn_fast.kernels.crop_resize import crop_resize
 from ttn_fast.sources.pictures import Unusable
 from ttn_fast.text.targets import Targets
@@ -216,11 +216,15 @@ class Batch:
     images: Tensor  # float32 [n, 3, h, w]: BGR on a 0–255 scale, less the mean
     targets: Tensor  # float32 [n, topics]
     ids: Tensor  # int64 [n]: each image's row in the corpus
+    origin: dict[str, Any] = field(default_factory=dict, repr=False)  # the run that it is of, for `save_model`
+
+    @property
+    def rgb(self) -> Tensor:
+        """The images as RGB from 0 to 1, which is where torchvision's and timm's normalisations start."""
+        return (self.images + self.images.new_tensor(MEAN_BGR)[:, None, None]).flip(1) / 255
 
 
-def user_batches(
-    loader: Loader, batches: Iterable[Samples], targets: Targets, model: ModelSettings, device: torch.device
-) -> Iterator[Batch]:
+def user_batches(loaded: Loaded, crop_size: int, origin: dict[str, Any]) -> Iterator[Batch]:
     """For a user's own loop, whose network does not take packed images."""
-    loaded = with_targets(loader, batches, targets, device)
-    return (Batch(unpack(x, model.crop_size), samples.targets, torch.from_numpy(samples.ids)) for samples, x in loaded)
+    for samples, images in loaded:
+        yield Batch(unpack(images, crop_size), samples.targets, torch.from_numpy(samples.ids), origin)

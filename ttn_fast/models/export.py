@@ -19,6 +19,7 @@ from ttn_fast.models.losses import LOSSES, choose_loss
 from ttn_fast.models.network import Network
 from ttn_fast.models.pretrained import PretrainedNet
 from ttn_fast.models.published import name_of, open_trained
+from ttn_fast.models.timm_classifier import TimmClassifier
 from ttn_fast.models.timm_net import TimmNet
 from ttn_fast.storage.artefact import FORMAT_1, MANIFEST, Artefact
 from ttn_fast.storage.output import Plan, open_output
@@ -152,8 +153,9 @@ def _config(network: Network, trained: Artefact) -> dict[str, Any]:
         "loss": network.loss.name,
         **{name.removeprefix("model."): value for name, value in settings.by_name().items()},
         "mean_bgr": MEAN_BGR,
-        "fc6_inputs": network.fc6.in_features,
+        "fc6_inputs": getattr(network, "fc6", network.fc8).in_features,
         "topics": network.fc8.out_features,
         "pretrained": network.backbone.description if isinstance(network, PretrainedNet) else None,
         "timm": network.architecture if isinstance(network, TimmNet) else None,
+        "timm_classifier": isinstance(network, TimmClassifier),
     }

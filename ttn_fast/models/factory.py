@@ -17,6 +17,7 @@ from ttn_fast.models.losses import LOSSES, Loss, choose_loss
 from ttn_fast.models.network import Network
 from ttn_fast.models.pretrained import PublishedNet
 from ttn_fast.models.published import WEIGHTS, is_published
+from ttn_fast.models.timm_classifier import NORMALISATION, TimmClassifier
 from ttn_fast.storage.artefact import FORMAT_1, Artefact
 from ttn_fast.utils.files import naming_full_disk
 
@@ -77,7 +78,8 @@ def load_network(model: Artefact) -> Network:
     weights = model.load(WEIGHTS, load_file)
     joint = {name.removeprefix("joint."): weights.pop(name) for name in list(weights) if name.startswith("joint.")}
     arguments = settings, len(weights["fc8.bias"]), model.settings["seed"], choose_loss(settings, model)
-    network = resolve_name(settings.spec.network).from_weights(model, weights, *arguments)
+    kind = TimmClassifier if settings.is_timm and NORMALISATION in weights else resolve_name(settings.spec.network)
+    network: Network = kind.from_weights(model, weights, *arguments)
     network.joint = JointHead.from_weights(joint, network.is_clip_like) if joint else None
     return network.eval()
 

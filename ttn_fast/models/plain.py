@@ -57,8 +57,12 @@ class TextTopicNet(nn.Module):
             self.conv4 = nn.Conv2d(c3, c4, 3, padding=1, groups=groups, bias=bias)
             self.conv5 = nn.Conv2d(c4, c5, 3, padding=1, groups=groups, bias=bias)
             self.norms = nn.ModuleList(map(nn.BatchNorm2d, config["channels"] if self._has_batch_norm else ()))
-        self.fc6 = nn.Linear(config["fc6_inputs"], config["hidden"])
-        self.fc7 = nn.Linear(config["hidden"], config["hidden"])
+        if config["timm_classifier"]:
+            self.normalisation: Tensor
+            self.register_buffer("normalisation", torch.eye(3, 4))
+        else:
+            self.fc6 = nn.Linear(config["fc6_inputs"], config["hidden"])
+            self.fc7 = nn.Linear(config["hidden"], config["hidden"])
         self.fc8 = nn.Linear(config["hidden"], config["topics"])
         if "joint" in config["outputs"]:
             self.joint = nn.ModuleDict({"image": nn.Linear(config["fc6_inputs"], config["outputs"]["joint"])})
@@ -98,6 +102,9 @@ class TextTopicNet(nn.Module):
 
     def _one_view(self, rgb: Tensor) -> dict[str, Tensor]:
         mean_bgr = rgb.new_tensor(self.config["mean_bgr"])[:, None, None]
+        if self.config["timm_classifier"]:  # trained in its author's own loop, with no dense layers but fc8
+            logits = self.fc8(pool5 := self.timm(normalised(rgb.flip(1) - mean_bgr, self.normalisation)))
+            return {"pool5": pool5, "fc6": pool5, "fc7": pool5, "prob": self._prob(logits), "logits": logits}
         if self.config["pretrained"]:
             pool5 = self.backbone(rgb)
             x = F.layer_norm(pool5, pool5.shape[1:])
@@ -175,6 +182,12 @@ class Backbone(nn.Module):
         if (x := output.last_hidden_state).ndim == 4:
             return x.mean((2, 3))
         return torch.cat([x[:, 0], x[:, 1 + extra_tokens :].mean(1)], 1) if self._has_class_token else x.mean(1)
+
+
+def normalised(bgr: Tensor, matrix: Tensor) -> Tensor:
+    """`matrix`, `[3, 4]`, has each new channel's weights for the three old ones, and then its offset."""
+    blue, green, red, offsets = matrix.T[:, :, None, None]
+    return blue * bgr[:, :1] + green * bgr[:, 1:2] + red * bgr[:, 2:] + offsets
 
 
 def _lrn(x: Tensor) -> Tensor:

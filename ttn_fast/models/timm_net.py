@@ -101,9 +101,12 @@ class TimmNet(Network):
         return F.layer_norm(pool5, pool5.shape[1:])
 
     def _feature_map(self, images: Tensor) -> Tensor:
-        rgb = self.unpacked(images).flip(1).contiguous(memory_format=torch.channels_last) / TIMM_DEVIATION
+        rgb = self._normalised(self.unpacked(images)).contiguous(memory_format=torch.channels_last)
         with self._autocast(rgb.device):
             return self.timm.forward_features(rgb.to(self._lowered or self.fc8.weight.dtype))
+
+    def _normalised(self, bgr: Tensor) -> Tensor:
+        return bgr.flip(1) / TIMM_DEVIATION
 
     def _pooled(self, x: Tensor) -> Tensor:
         with self._autocast(x.device):

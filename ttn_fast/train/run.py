@@ -67,6 +67,11 @@ class RunConfig:
         """Those to train on, and those held out."""
         return split(self.targets, self.feed.held_out_share(int(self.targets.has_words.sum())), self.seed)
 
+    @cached_property
+    def mean_targets(self) -> Tensor:
+        images = self.images[0]
+        return torch.from_numpy(self.targets.of_images(images[:: 1 + len(images) // _ROWS_FOR_MEAN]).mean(axis=0))
+
     @property
     def steps(self) -> int:
         return self.train.total_steps(len(self.images[0]))
@@ -74,6 +79,19 @@ class RunConfig:
     def settings(self) -> dict[str, Any]:
         by_name = self.model.by_name() | self.feed.by_name() | self.train.by_name()
         return by_name | {"train.steps": self.steps, "seed": self.seed}
+
+    def origin(self) -> dict[str, Any]:
+        """As plain data, which a batch can carry."""
+        source = self.targets.artefact
+        about = {"targets": str(source.path.resolve()), "fingerprint": source.fingerprint, "recipe": self.recipe}
+        return self.settings() | about
+
+    @classmethod
+    def from_origin(cls, origin: dict[str, Any], device: torch.device) -> Self:
+        if (targets := Targets(origin["targets"])).artefact.fingerprint != origin["fingerprint"]:
+            raise InputError(f"{origin['targets']} has changed since this batch was drawn. Make it again as it was.")
+        sections = ModelSettings.stored(origin), FeedSettings.stored(origin), TrainSettings.stored(origin)
+        return cls(targets, origin["recipe"], *sections, device, origin["seed"])
 
     def changed(self, values: dict[str, Any]) -> Self:
         return replace(self, feed=self.feed.changed(values), train=self.train.changed(values))
@@ -110,7 +128,7 @@ class TopicTrainer(Trainer):
         self, config: RunConfig, context: DistributedContext = SINGLE_PROCESS, folder: Path | None = None
     ) -> None:
         """A frozen backbone's features are kept in `folder`, the MODEL's."""
-        self.config, (images, held_out) = config, config.images
+        self.config, held_out = config, config.images[1]
         targets, model, settings, device = config.targets, config.model, config.train, config.device
         if settings.batch_size < context.world_size:
             raise InputError(
@@ -124,14 +142,13 @@ class TopicTrainer(Trainer):
         tune_process(device)
         self._precision, self._why_precision = choose_precision(settings.precision, device)
         dtype, loss = DTYPES[self._precision], choose_loss(model, targets.artefact, settings.loss)
-        mean_targets = torch.from_numpy(targets.of_images(images[:: 1 + len(images) // _ROWS_FOR_MEAN]).mean(axis=0))
-        network = new_network(model, mean_targets, config.seed, loss)
+        network = new_network(model, config.mean_targets, config.seed, loss)
         if folder and isinstance(network, PretrainedNet) and model.is_frozen:
             loader, self._loader = choose_feature_loader(config.feed, targets.corpus, network, device, dtype, folder)
         else:
             loader, self._loader = config.loader(context.world_size)
         passages = self._passages(network, dtype, folder if context.is_primary else None) if model.joint else None
-        guess, keeps_best = loss.best_logits(mean_targets), settings.keep == "best" and len(held_out) > 0
+        guess, keeps_best = loss.best_logits(config.mean_targets), settings.keep == "best" and len(held_out) > 0
         self.task = TopicTask(
             targets, loader, config.sampler(), held_out, settings.mixup, context, device, passages, guess, keeps_best
         )
