@@ -17,10 +17,12 @@ from torch import Tensor
 
 from ttn_fast.kernels.simd import LANES, fma, inlined, load, parallel_kernel, splat, store
 from ttn_fast.kernels.tensors import as_output, has_cpu_kernel, launch
+from ttn_fast.utils.devices import cpu_flags
 
 _POINTS = (0, 1, -1, 2, -0.5, -2, 0.5)  # and infinity. More would cost too much precision.
 MOST = len(_POINTS) + 1
 _FEWEST_TILES, FEWEST_FILTERS = 64, 96  # with fewer, going to the points and back costs more than it saves
+_NARROWING = 1 if "avx512f" in cpu_flags() else 2  # without it, the products that are saved take twice as long
 _TILES_AT_ONCE = 1024
 
 _Runs = tuple[int, int, int, int]  # where run 0 starts, how far apart they are, and the range of them that exists
@@ -31,7 +33,7 @@ def convolve(x_NCHW: Tensor, weight: Tensor, padding: int = 0, groups: int = 1) 
     is_float32 = x_NCHW.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
     if is_float32 and has_cpu_kernel(x_NCHW, weight) and x_NCHW.shape[1] == weight.shape[1] * groups:
         tiling = tiling_for(*x_NCHW.shape[2:], weight.shape[2], padding)
-        if len(x_NCHW) * tiling.per_image >= _FEWEST_TILES and len(weight) // groups >= FEWEST_FILTERS:
+        if len(x_NCHW) * tiling.per_image >= _FEWEST_TILES and len(weight) // groups >= FEWEST_FILTERS / _NARROWING:
             return _Winograd.apply(x_NCHW, weight, tiling, groups)
     return reference(x_NCHW, weight, padding, groups)
 
@@ -72,9 +74,10 @@ class _Tiling(NamedTuple):
     def per_image(self) -> int:
         return self.inputs.rows * self.inputs.columns
 
-    def runs(self, images: int) -> list[slice]:
-        """Few enough images at a time that their points stay in the cache."""
-        size = -(-images // max(images * self.per_image // _TILES_AT_ONCE, 1))
+    def runs(self, images: int, filters: int) -> list[slice]:
+        """Few enough images at a time that their points stay in the cache, on which a narrow layer depends most."""
+        tiles = _TILES_AT_ONCE if filters >= FEWEST_FILTERS else _TILES_AT_ONCE // 4
+        size = -(-images // max(images * self.per_image // tiles, 1))
         return [slice(start, start + size) for start in range(0, images, size)]
 
 
@@ -111,7 +114,7 @@ class _Winograd(torch.autograd.Function):
         x, weight = (tensor.permute(0, 2, 3, 1).contiguous() for tensor in (x_NCHW, weight))
         filters = tiling.filters.to_points(weight, 1).view(-1, len(weight) // groups, weight.shape[3])
         y = x.new_empty(len(x), tiling.height, tiling.width, len(weight))
-        for run in tiling.runs(len(x)):
+        for run in tiling.runs(len(x), filters.shape[1]):
             tiling.outputs.from_points(tiling.inputs.to_points(x[run], groups) @ filters.mT, y[run])
         ctx.save_for_backward(x, filters)
         ctx.tiling, ctx.groups, ctx.weight_shape = tiling, groups, weight.shape
@@ -123,7 +126,7 @@ class _Winograd(torch.autograd.Function):
         (x, filters), tiling, dy = ctx.saved_tensors, ctx.tiling, dy_NCHW.permute(0, 2, 3, 1).contiguous()
         needs_dx, needs_dw = ctx.needs_input_grad[:2]
         dx, d_filters, dw = torch.empty_like(x), torch.empty_like(filters), x.new_empty(ctx.weight_shape)
-        for run in tiling.runs(len(x)):
+        for run in tiling.runs(len(x), filters.shape[1]):
             d_points = tiling.outputs.to_points(dy[run], ctx.groups)
             if needs_dx:
                 tiling.inputs.from_points(d_points @ filters, dx[run])

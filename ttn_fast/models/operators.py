@@ -1,4 +1,4 @@
-"""Faster operators on a CPU, for weights that no longer change. They serve any library's model, unaltered."""
+"""Faster operators on a CPU, for training and for frozen weights. They serve any library's model, unaltered."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -9,12 +9,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from ttn_fast.kernels.convolve import convolve
 from ttn_fast.kernels.linear_int8 import LinearInt8
 from ttn_fast.kernels.tensors import has_cpu_kernel
 from ttn_fast.utils.devices import cpu_flags
 
 _PIXELS_A_THREAD = 16 * 227**2
 _USUAL_ROWS = 1024  # oneDNN chooses the weights' layout for this many
+_FEWEST_CHANNELS = 32  # over fewer, a convolution has few products to save
 
 _Linear = Callable[[Tensor, Tensor | None, torch.dtype], Tensor]
 
@@ -34,6 +36,31 @@ def in_parts(function: Callable[[Tensor], Tensor], images: Tensor, side: int) ->
     size = -(-len(images) // parts)
     found = [function(images[start : start + size]) for start in range(0, len(images) - size, size)]
     return torch.cat([*found, function(images[-size:])[size * len(found) - len(images) :]])
+
+
+class TrainingOperators(TorchFunctionMode):
+    """Within it, a plain 3×3 convolution is Winograd's wherever that is the faster."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        return (_trained_conv2d if func is F.conv2d else func)(*args, **kwargs or {})
+
+
+def _trained_conv2d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Tensor:
+    is_plain = weight.shape[2:] == (3, 3) and stride in (1, (1, 1)) and dilation in (1, (1, 1))
+    if not is_plain or padding not in (1, (1, 1)) or weight.shape[1] < _FEWEST_CHANNELS:
+        return F.conv2d(input, weight, bias, stride, padding, dilation, groups)
+    y = convolve(input, weight, 1, groups)
+    return y if bias is None else y.add_(bias[:, None, None])
 
 
 class FrozenOperators(TorchFunctionMode):

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,11 +13,12 @@ from torch import Tensor, nn
 from ttn_fast.config import suggestion
 from ttn_fast.config.settings import NETWORKS, ModelSettings
 from ttn_fast.errors import InputError, require
-from ttn_fast.kernels.tensors import accumulator
+from ttn_fast.kernels.tensors import accumulator, has_cpu_kernel
 from ttn_fast.models.backbones import building, library_version, rebuilding
 from ttn_fast.models.hub import refusing
 from ttn_fast.models.losses import LOSSES, Loss
 from ttn_fast.models.network import Network, Trunk
+from ttn_fast.models.operators import TrainingOperators
 from ttn_fast.models.plain import TIMM_DEVIATION, timm_architecture
 from ttn_fast.storage.artefact import Artefact
 from ttn_fast.utils.files import write_json
@@ -102,7 +103,8 @@ class TimmNet(Network):
 
     def _feature_map(self, images: Tensor) -> Tensor:
         rgb = self._normalised(self.unpacked(images)).contiguous(memory_format=torch.channels_last)
-        with self._autocast(rgb.device):
+        has_kernels = self.training and not self._lowered and has_cpu_kernel(rgb)
+        with self._autocast(rgb.device), TrainingOperators() if has_kernels else nullcontext():
             return self.timm.forward_features(rgb.to(self._lowered or self.fc8.weight.dtype))
 
     def _normalised(self, bgr: Tensor) -> Tensor:
