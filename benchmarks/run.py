@@ -3,7 +3,7 @@
     python benchmarks/run.py --pairs train.csv test.csv --articles articles.parquet --photographs photographs/
 
 A stage whose data is not given is left out. Each stage's file in this folder opens with its method. The host's
-is embed_host.py, and search.py has the cosine and approximate searches too.
+is embed_host.py, timm's is train.py, and search.py has the cosine and approximate searches too.
 """
 
 import argparse
@@ -18,6 +18,7 @@ from typing import Any
 
 STAGES = (
     "train",
+    "timm",
     "host",
     "embed",
     "backbones",
@@ -109,6 +110,7 @@ def _plan(given: argparse.Namespace, device: Any, work: Path) -> list[tuple[str,
     pairs, articles, rounds = given.pairs, given.articles, given.rounds
     return [
         ("train", "train", pairs, lambda: train.compare(targets(pairs[0]), device, rounds)),
+        ("timm", "train, resnet18", pairs, lambda: train.compare_timm(targets(pairs[0]), device, rounds)),
         ("host", "host, files", pairs, lambda: embed_host.compare(targets(pairs[0]), device, rounds, "files")),
         ("host", "host, tars", pairs, lambda: embed_host.compare(targets(pairs[0]), device, rounds, "tars")),
         ("embed", "embed", pairs, lambda: embed.compare(targets(pairs[0]), device, rounds)),
