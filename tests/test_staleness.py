@@ -71,12 +71,14 @@ def test_a_source_that_is_only_touched_trains_nothing(table, capsys):
     assert capsys.readouterr().err.count("is up to date") == 3
 
 
-def test_format_1_is_up_to_date_and_left_alone(root, capsys):
+def test_format_1_is_up_to_date_and_gains_only_what_an_upload_needs(root, capsys):
     before = contents(root)
     ttn_fast.fit_topics(root / "corpus", root / "lda/targets", settings=TOPICS)
     train_on(root, "lda/model")
     ttn_fast.export_model(root / "lda/model", root / "export", format="torch")
     assert capsys.readouterr().err.count("is up to date") == 3
+    for name in "README.md", ".gitignore":
+        (root / "lda/model" / name).unlink()
     assert contents(root) == before
 
 

@@ -17,7 +17,7 @@ from ttn_fast.utils.files import PathLike, atomic
 from ttn_fast.utils.log import logger
 from ttn_fast.utils.walk import CARD, NEW_CARD, REPORT
 
-_START = "<!-- ttn-fast replaces this section with the model, unless you edit it. Model {}, checksum {} -->\n\n"
+_START = "<!-- ttn-fast keeps this section up to date, unless you edit it. Model {}, checksum {} -->\n\n"
 _END = "<!-- The end of ttn-fast's section. -->\n"
 _SECTION = re.compile(
     "^" + re.escape(_START).replace(r"\{\}", r"(\w+)") + "(.*?)^" + re.escape(_END), re.DOTALL | re.MULTILINE

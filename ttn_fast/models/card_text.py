@@ -114,10 +114,11 @@ def _training(model: Artefact) -> Iterator[str]:
         return
     steps, kept = summary["steps"], summary.get("kept_step", summary["steps"])
     best = f"; the weights are those of step {kept:,}" * (kept != steps)
+    loss = settings.get("train.loss", "sigmoid")
     facts = {
         "Data": f"{summary['images']:,} pictures",
         "Steps": f"{steps:,}, of {settings['train.batch_size']:,} pictures each{best}",
-        "Loss": _LOSSES[settings.get("train.loss", "sigmoid")],
+        "Loss": _LOSSES[loss] + ", and that of the `joint` layer" * (loss != JOINT and JOINT in text_layers(model)),
         "Optimiser": f"{_code(settings['train.optimizer'])}, at a rate of up to {settings['train.learning_rate']:g}",
         "Recipe": f"{_code(summary['recipe'])}, with seed {settings['seed']}; `manifest.json` has every setting",
         "Hardware": f"{_code(summary['device'])}, in {summary['precision']}"
@@ -143,7 +144,7 @@ def _results(model: Artefact) -> Iterator[str]:
     yield f"On {summary['images_held_out']:,} pictures{articles} of the same collection, which it was not trained on:"
     yield "\n".join(["| measure | this model | baseline | the baseline is |", "|---|---|---|---|", *rows])
     if summary.get("held_out_recall") is not None:
-        yield "Recall is the share of those articles whose text finds a picture of its own among the first ten."
+        yield "Recall is the share of their articles whose text finds a picture of its own among the first ten."
     if model.settings.get("train.keep") == "best":
         yield "These pictures also chose which weights to keep, so the figures are somewhat optimistic."
     yield "It may do much worse on pictures of another kind. `ttn eval pairs` scores it on your own."
