@@ -41,17 +41,12 @@ def scores(work: Path, images: Path, seed: int) -> dict[str, Any]:
     config, _ = choose_run(work / "targets", None, None, "cpu", seed, None)
     model, mean = ttn_fast.load(work / "model", device="cpu"), config.targets.of_images(config.images[0]).mean(0)
     corpus = Corpus(Artefact.open(work / "unseen", "corpus"))
-    unseen = np.flatnonzero(
-        ~np.isin(
-            corpus.hashes_of(np.arange(len(corpus))),
-            config.targets.corpus.hashes_of(np.arange(len(config.targets.corpus))),
-        )
-    )
+    unseen = np.flatnonzero(~np.isin(_hashes(corpus), _hashes(config.targets.corpus)))  # books repeat some figures
     targets = model.embed_texts(list(corpus.texts()))[corpus.article_of_image[unseen]]
 
     loader, _ = choose_loader(config.feed, corpus, config.model, 64, _CPU, torch.float32)
     logits = torch.cat([model.network(batch) for _, batch in loader.load(in_order(unseen, 64, config.model))])
-    loss, names = model.network.loss, [image["name"] for image in corpus.images("name")]
+    loss, names = model.network.loss, [image["name"] for image in corpus.images()]
     guess = loss.best_logits(torch.from_numpy(mean)).expand_as(logits).contiguous()
     prob = model.embed_images([images / names[image] for image in unseen])
     figures = {
@@ -61,6 +56,10 @@ def scores(work: Path, images: Path, seed: int) -> dict[str, Any]:
         "baseline_kl": rel_entr(targets, mean).sum(1).mean(),
     }
     return {"pictures": len(unseen), "topics": len(mean)} | {name: round(float(x), 4) for name, x in figures.items()}
+
+
+def _hashes(corpus: Corpus) -> np.ndarray:
+    return corpus.hashes_of(np.arange(len(corpus)))
 
 
 def measure(source: Path, subject: str | None, seed: int, work: Path) -> dict[str, Any]:
