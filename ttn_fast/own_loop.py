@@ -42,8 +42,8 @@ _WITHOUT_JOINT = {"model.joint": 0, "model.text_encoder": "none"}  # `batches` h
 _HELD_OUT = ("held_out_loss", "baseline_loss", "held_out_recall", "chance_recall", "articles_held_out")
 _SAVABLE = (
     "A MODEL holds no code, so its network must come from `ttn_fast.create_network`, `ttn_fast.load` or "
-    "`timm.create_model(name, num_classes=K)`, with its layers unchanged. For an architecture of your own, register a "
-    "`Network` as docs/architecture.md describes. Until then, keep its weights with `torch.save`"
+    "`timm.create_model(name, num_classes=K)`, with no option or edit that changes its layers. For an architecture of "
+    "your own, register a `Network` as docs/architecture.md describes. Until then, keep its weights with `torch.save`"
 )
 
 
@@ -204,7 +204,7 @@ def _normalisation(preprocess: Preprocess, batch: Batch) -> Tensor:
 
 
 def _difference(found: Tensor, expected: Tensor) -> float:
-    return float((found - expected).abs().max() / expected.abs().max().clamp(min=1))
+    return float((found - expected).abs().max() / expected.abs().max().clamp(min=1e-30))
 
 
 def _publish(

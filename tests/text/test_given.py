@@ -94,7 +94,7 @@ SAVED = {
     "unnamed index": lists().set_axis(NAMES).iloc[ORDER],
     "categories": lists(doc=pd.Categorical(NAMES)).iloc[ORDER],
     "spaces and accents": lists(name=[unicodedata.normalize("NFD", f" {name} ") for name in NAMES]).iloc[ORDER],
-    "texts": lists(text=[f"Words about {name}, number {n}." for n, name in enumerate(NAMES)]).iloc[ORDER],
+    "texts": lists(Text=[f"Words about {name}, number {n}." for n, name in enumerate(NAMES)]).iloc[ORDER],
     "row numbers": lists(row=range(6)).iloc[ORDER],
     "repeated and foreign rows": lists([*VECTORS, VECTORS[1], VECTORS[0] * np.nan], name=[*NAMES, "Mars", None]),
     "wide": pd.DataFrame(VECTORS).rename(columns=str),

@@ -39,7 +39,7 @@ Spaces*](https://arxiv.org/abs/1807.02110), 2018. Cite their paper if you use it
 def metadata(model: Artefact) -> dict[str, str]:
     """The keys of the front matter that depend on the model. The Hub refuses a value that it does not know."""
     keys = {}
-    if "pretrained" in model.summary and "backbone" not in model.inputs:  # or else it was a folder
+    if "pretrained" in model.summary and not model.inputs.keys() & {"backbone", "weights"}:  # or it may be a folder
         keys["base_model"] = hub.hub_name(model.summary["pretrained"]).partition("@")[0]
     if text_model.has_text(model) and re.fullmatch("[a-z]{2}", language := text_model.language(model)):
         keys["language"] = language
@@ -65,9 +65,10 @@ def _nature(model: Artefact) -> Iterator[str]:
         yield f"A CaffeNet that ttn-fast imported from the Caffe file {_code(summary['imported_from'])}."
     else:
         start = "pretrained and " + ("frozen" if settings.is_frozen else "fine-tuned")
+        how = "" if "own_loop" in summary else f", {start if settings.is_pretrained else 'trained from scratch'}"
         yield (
             f"An image network that learned to predict, from a picture, {_targets(model)}. Its backbone is "
-            f"{_code(settings.backbone)}, {start if settings.is_pretrained else 'trained from scratch'}."
+            f"{_code(settings.backbone)}{how}."
         )
     pictures = f"It squashes a picture to {settings.image_size} px, and reads the central {settings.crop_size}."
     layers = f"Its layers are {', '.join(map(_code, published.layers(model)))}."

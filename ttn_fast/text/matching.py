@@ -39,7 +39,7 @@ class _Keys(NamedTuple):
     def is_shared(self) -> np.ndarray:
         """Whether several have that key. Articles with one text may well have one vector."""
         _, places, counts = np.unique(self.wanted, return_inverse=True, return_counts=True)
-        return (counts[places] > 1) & (self.column != "text")
+        return (counts[places] > 1) & (self.column.lower() != "text")
 
     def merit(self) -> tuple[int, int]:
         return int(self.is_found.sum()), -int((self.is_found & self.is_shared).sum())
@@ -129,7 +129,7 @@ class Matcher:
 
     def _column(self, given: str) -> Iterator[str]:
         """The corpus's counterpart of a column of the vectors."""
-        own = given if given in _SAME_COLUMNS[self._per] else "name"
+        own = given.lower() if given.lower() in _SAME_COLUMNS[self._per] else "name"
         return (row[own] for row in read_rows(self._table, [own]))
 
     def _too_few(self, keys: _Keys) -> InputError:

@@ -66,7 +66,7 @@ def require_text(model: Artefact) -> None:
         raise InputError(
             f"{model.path} learned the vectors given to `ttn targets`, so it has no topics or words for prob, and "
             "cannot embed a text there. Search prob by --image, or by your own encoder's vector with "
-            f"`Searcher.nearest`. For texts, {'use the layer joint' if has_joint else 'train with model.joint=128'}."
+            f"`Searcher.nearest`. For texts, {'use the layer joint' if has_joint else '`ttn train` with model.joint=128'}."
         )
     if not has_text(model):
         raise InputError(
