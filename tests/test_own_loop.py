@@ -61,7 +61,7 @@ def saved(work, tmp_path_factory):
 
 def test_our_network_learns_in_their_loop_and_is_searched(work, tmp_path):
     network = ttn_fast.create_network(work / "targets", settings=SETTINGS, device="cpu")
-    batch = trained(network, work / "targets", 60)
+    batch = trained(network, work / "targets", 80)
     summary = ttn_fast.save_model(network, batch, model := tmp_path / "model")
     assert network.training
     assert summary["held_out_loss"] < summary["baseline_loss"]

@@ -8,6 +8,8 @@ import pytest
 from tiny import TINY_FLAGS, contents, read_jsonl
 
 import ttn_fast
+from ttn_fast.cli.stages import train_lines
+from ttn_fast.corpus.ingest import describe
 
 
 def test_each_stage_prints_one_json_object_with_its_keys(ttn, source, tmp_path):
@@ -25,6 +27,18 @@ def test_each_stage_prints_one_json_object_with_its_keys(ttn, source, tmp_path):
         assert keys <= set(ttn(*arguments, "--json").json)
         plain = ttn(*arguments)
         assert (plain.status, bool(plain.out)) == (0, True)
+
+
+def test_summaries_give_each_figure_beside_its_baseline():
+    format_1 = {"steps": 200, "loss": 2.0, "images_per_second": None, "held_out_loss": 3.0, "images_held_out": 40}
+    result = format_1 | {"kept_step": 120, "baseline_loss": 2.5, "held_out_recall": 0.5, "chance_recall": 0.25}
+    assert list(train_lines(result))[1:] == [
+        "Kept the weights of step 120, which did best on the held-out pictures.",
+        "Held-out loss: 3.000, no better than the 2.500 of always guessing the mean target.",
+        "Held-out recall: 50.0% of searches find their picture in the first 10 of 40. Chance would give 25.0%.",
+    ]
+    assert list(train_lines(format_1))[1:] == ["Kept the weights of step 200, the last.", "Held-out loss: 3.000."]
+    assert describe({"articles": 1, "images": 2, "dropped": {}}, Path("c")).startswith("c: 1 article, 2 images.")
 
 
 def test_run_says_its_recipe_and_skips_what_is_up_to_date(ttn, source, tmp_path):

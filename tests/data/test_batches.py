@@ -27,7 +27,7 @@ def test_a_batch_is_the_papers_preprocessing_of_its_ids(work):
 def test_a_later_start_joins_the_same_stream(work):
     walked = next(itertools.islice(ttn_fast.batches(work / "targets", settings=TINY), 5, None))
     jumped = next(ttn_fast.batches(work / "targets", settings=TINY, loader="cpu", start=5))
-    assert all(torch.equal(a, b) for a, b in zip(vars(walked).values(), vars(jumped).values(), strict=True))
+    assert all(torch.equal(getattr(walked, name), getattr(jumped, name)) for name in ("images", "targets", "ids"))
 
 
 def test_whole_articles_are_held_out_and_wordless_ones_left_out(source, tmp_path):

@@ -110,7 +110,10 @@ class Artefact:
     def refuse(self, damage: str) -> None:
         """Raises if there is any, with the way to mend it."""
         if damage:
-            command = MADE_BY[self.kind] if "caffemodel" not in self.inputs else "ttn import"
+            if "own_loop" in self.summary:
+                raise InputError(f"{damage}. Copy it again, or save it again with `ttn_fast.save_model`.")
+            imported = {"caffemodel": "ttn import", "vectors": "ttn targets"}
+            command = next((imported[name] for name in imported if name in self.inputs), MADE_BY[self.kind])
             raise InputError(f"{damage}. Copy it again, or run `{command} --overwrite`.")
 
     def checked_file(self, name: str) -> Path:

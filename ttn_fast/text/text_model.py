@@ -62,11 +62,11 @@ def require_text(model: Artefact) -> None:
             f"{name} has no {lacks}. To learn your articles, add --set model.backbone={name} to `ttn run`."
         )
     if is_given(model):
-        has_joint = model.settings.get("model.joint")
+        way_out = "use the layer joint" if model.settings.get("model.joint") else "`ttn train` with model.joint=128"
         raise InputError(
             f"{model.path} learned the vectors given to `ttn targets`, so it has no topics or words for prob, and "
             "cannot embed a text there. Search prob by --image, or by your own encoder's vector with "
-            f"`Searcher.nearest`. For texts, {'use the layer joint' if has_joint else '`ttn train` with model.joint=128'}."
+            f"`Searcher.nearest`. For texts, {way_out}."
         )
     if not has_text(model):
         raise InputError(

@@ -22,7 +22,7 @@ from ttn_fast.utils.log import logger
 ROW = "row"  # the column of row numbers in the corpus's table
 _ROWS_AT_ONCE = 1024
 _UNNAMED_INDEX = "__index_level_0__"  # as pandas writes it
-_NUMBERED = re.compile(r"(\D*)(\d+)")
+_NUMBERED = re.compile(r"\s*(\D*)(\d+)\s*")
 
 
 @dataclass(frozen=True)
@@ -130,6 +130,7 @@ def _vector_columns(path: Path, types: dict[str, pa.DataType], asked: str | None
     series = _series(numbers)
     if len(series) == 1 and (len(series[0]) == len(numbers) if asked else 2 * len(series[0]) > len(numbers)):
         chosen = series[0]
+        _refuse_text_among(path, chosen, [name for name, kind in types.items() if _is_text(kind)], asked)
     elif asked or (not series and len({pa.types.is_floating(types[name]) for name in numbers}) == 1):
         chosen = numbers
     else:
@@ -140,6 +141,13 @@ def _vector_columns(path: Path, types: dict[str, pa.DataType], asked: str | None
     others = [name for name in numbers if name not in chosen]
     logger.info(f"Vectors: the columns {_listed(chosen)}{f', and not {_listed(others)}' if others else ''}.")
     return chosen
+
+
+def _refuse_text_among(path: Path, series: list[str], texts: list[str], asked: str | None) -> None:
+    """One stray cell turns a column into text, and its dimension would go missing."""
+    for name in fnmatch.filter(texts, asked or "*"):
+        if any(name in names for names in _series([series[0], name])):
+            raise InputError(f"{path}: the column {name!r} holds text, and those named like it hold numbers. Mend it.")
 
 
 def _series(names: list[str]) -> list[list[str]]:
