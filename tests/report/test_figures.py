@@ -9,8 +9,10 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import ttn_fast
-from ttn_fast.apps.report import figures
+from ttn_fast.apps.report import charts, figures, topics
 from ttn_fast.apps.report.run import Run, draw_sample
+from ttn_fast.apps.report.searches import Searches
+from ttn_fast.apps.report.training import Training
 from ttn_fast.index.format import OpenIndex
 from ttn_fast.index.model import new_encoder
 from ttn_fast.index.searcher import Searcher
@@ -18,7 +20,7 @@ from ttn_fast.index.searcher import Searcher
 
 @pytest.fixture(scope="module")
 def run(work):
-    return Run(work)
+    return Run(work, Training.open(work))
 
 
 @pytest.fixture(scope="module")
@@ -31,20 +33,30 @@ def names(found):
 
 
 def test_topics_are_numbered_as_in_the_arrays_and_show_their_own_subject(run, sample):
-    found = figures.topics(run, sample, seed=0)
+    found = topics.topics(run, sample)
     assert sorted(topic.number for topic in found) == list(range(6))
     assert sum(topic.share for topic in found) == pytest.approx(1)
     for topic in found:
         assert [word.text for word in topic.words] == run.targets.artefact.summary["topics"][topic.number][:6]
         assert all(0 < word.in_topic <= word.overall * 1.0001 for word in topic.words)
         best = list(run.targets.corpus.articles("name"))[run.targets.rows[:, topic.number].argmax()]["name"]
-        assert {picture.title.split()[0] for picture in topic.of_articles + topic.predicted[:3]} == {best.split()[0]}
+        pictures = [picture for picture, _ in topic.of_articles] + topic.predicted[:3]
+        assert {picture.title.split()[0] for picture in pictures} == {best.split()[0]}
+
+
+def test_a_short_article_does_not_carry_the_topics_that_only_its_prior_gives_it(monkeypatch):
+    monkeypatch.setattr(topics, "_VALUES_AT_ONCE", 8)  # two articles at a time
+    words = np.array([[1, 0, 0, 0], [90, 0, 10, 0], [0, 0, 0, 0], [30, 70, 0, 0], [0, 100, 0, 0]])
+    weights = (words + 2) / (words + 2).sum(1, keepdims=True)
+    assert (weights[:, 3].argmax(), weights[0, 3] > topics.LEAST_SHARE) == (2, True)
+    found = topics.carriers(weights, words.any(1), prior=2, count=2)
+    assert (found.count_K.tolist(), found.best_KN.tolist()) == ([3, 2, 0, 0], [[1, 0], [4, 3], [-1, -1], [-1, -1]])
 
 
 def test_the_estimated_frequencies_are_near_the_counted_ones(run, sample):
     vocabulary, texts = run.text_model.vocabulary, list(run.targets.corpus.texts())
     counts = np.bincount(vocabulary.tokens(texts).words)
-    for word in (word for topic in figures.topics(run, sample, seed=0) for word in topic.words):
+    for word in (word for topic in topics.topics(run, sample) for word in topic.words):
         assert word.overall == pytest.approx(counts[vocabulary.words.index(word.text)] / counts.sum(), rel=0.2)
 
 
@@ -60,8 +72,9 @@ def test_neighbours_are_those_that_a_search_finds(run, sample, work, tmp_path, l
 
 
 def test_a_text_s_pictures_are_those_that_a_search_finds(run, sample, work):
-    expected = ttn_fast.search(work / "index", text="boat", k=12, by="topics")
-    assert names(figures.by_text(run, sample, ["boat"])["boat"]) == names(expected)
+    (found,) = Searches(run, "cpu").results(sample, ["boat"]).searches
+    for pictures, by in (found.by_default, "auto"), (found.by_network, "joint"):
+        assert names(pictures) == names(ttn_fast.search(work / "index", text="boat", k=6, by=by))
 
 
 def test_occlusion_finds_where_a_unit_looks():
@@ -95,7 +108,7 @@ def test_a_filter_is_drawn_like_the_picture_that_excites_it(run, work):
 
 @given(st.floats(0, 1e7, width=32), st.one_of(st.just(0), st.floats(1e-9, 1e7)))
 def test_ticks_span_the_values(low, span):
-    ticks = figures.ticks(low, low + span)
+    ticks = charts.ticks(low, low + span)
     assert 2 <= len(set(ticks)) == len(ticks) <= 7
     assert ticks[0] <= low * (1 + 1e-9) + 1e-12
     assert ticks[-1] >= (low + span) * (1 - 1e-6)
@@ -105,6 +118,6 @@ def test_a_long_log_is_thinned_to_its_means(work, tmp_path):
     model = shutil.copytree(work / "model", tmp_path / "model")
     records = ({"step": step, "loss": step % 2, "images_per_second": step} for step in range(1, 40_001))
     (model / "metrics.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
-    loss, speed = figures.curves(Run(model))
-    assert loss.lines["training"] == [[step + 50.5, 0.5] for step in range(0, 40_000, 100)]
+    loss, speed = charts.of_one(Training.open(model))
+    assert loss.lines[0].points == [(step + 50.5, 0.5) for step in range(0, 40_000, 100)]
     assert speed.x_ticks == speed.y_ticks == [0, 10_000, 20_000, 30_000, 40_000]

@@ -1,15 +1,18 @@
+import math
 import shutil
+from pathlib import Path
 
 import pytest
 from browsing import MARKUP, chromium, overflows, tab
 from caffe_files import caffemodel, caffenet
+from format1.readings import unpacked
 from selectolax.lexbor import LexborHTMLParser
 from tiny import TINY, contents, picture, read_jsonl, write_jsonl
 
 import ttn_fast
 from ttn_fast.apps.report import figures
 from ttn_fast.corpus.store import Corpus
-from ttn_fast.storage.artefact import read_sealed, write_sealed
+from ttn_fast.storage.artefact import Artefact, read_sealed, write_sealed
 
 FIGURES = ["topics", "by-text", "by-layer", "units", "filters"]
 
@@ -54,7 +57,9 @@ def test_it_has_every_figure_and_users_text_stays_text(marked_up):
     page = parsed(marked_up)
     assert (shown(page), len(page.css("#curves polyline")) >= 4) == (FIGURES, True)
     assert "all 18 distinct pictures" in text(page, ".note")
-    assert "1 missing_image" in text(page, "#drops")
+    assert all(words in text(page, "#drops") for words in ("dropped 2 items", "1 Pictures whose file was not found"))
+    assert text(page, "#verdict").startswith("Too few pictures were held out to tell: on 3 held-out pictures")
+    assert len(page.css(".topic")) == TINY["topics.count"]
     assert all(MARKUP in text(page, part) for part in ("#drops", "#credits", "#by-text h3", "figcaption"))
     assert not page.css("script, [onerror], link")
     assert all(image.attributes["src"].startswith("data:image/") for image in page.css("img"))
@@ -62,11 +67,42 @@ def test_it_has_every_figure_and_users_text_stays_text(marked_up):
     assert len(page.css("#credits li")) == len({image.attributes["alt"] for image in page.css("img[title]")})
 
 
-def test_a_browser_shows_it_alone_and_it_fits_a_phone(marked_up):
-    with chromium() as browser, tab(browser, marked_up.as_uri(), viewport={"width": 340, "height": 700}) as page:
-        page.evaluate("document.querySelectorAll('details').forEach(details => details.open = true)")
-        assert page.evaluate("Math.min(...[...document.images].map(image => image.naturalWidth))") == 11
-        assert not overflows(page)
+@pytest.fixture(scope="module")
+def compared(work, vector_work, tmp_path_factory):
+    """Of two runs, one that was stopped while it wrote its log, and one of format 1."""
+    folder = tmp_path_factory.mktemp("comparison")
+    stopped = shutil.copytree(work / "model", folder / "<img src=x onerror=alert(1)>")
+    (stopped / "manifest.json").unlink()
+    (stopped / "metrics.jsonl").write_bytes((work / "model/metrics.jsonl").read_bytes()[:-9])
+    return ttn_fast.write_report([work, vector_work, stopped, unpacked(folder) / "lda"], folder / "comparison.html")
+
+
+def test_a_browser_shows_both_pages_alone_and_they_fit_a_phone(marked_up, compared):
+    with chromium() as browser:
+        for path, narrowest in (marked_up, 11), (Path(compared["report"]), math.inf):
+            with tab(browser, path.as_uri(), viewport={"width": 340, "height": 700}) as page:
+                page.evaluate("document.querySelectorAll('details').forEach(details => details.open = true)")
+                assert page.evaluate("Math.min(...[...document.images].map(image => image.naturalWidth))") == narrowest
+                assert not overflows(page)
+
+
+def test_a_comparison_has_the_settings_that_differ_the_figures_and_the_curves(compared, work):
+    page, summary = parsed(Path(compared["report"])), Artefact.open(work / "model", "model").summary
+    assert compared["settings"]["topics.method"] == ["lda", "word2vec", None, "lda"]
+    assert "train.steps 150 4 150 20" in " ".join(page.css_first("#settings").text(separator=" ").split())
+    assert "seed" not in compared["settings"]
+    assert compared["runs"][0]["held_out"]["loss"] == summary["held_out_loss"]
+    assert compared["runs"][2]["verdict"].startswith("Training is unfinished")
+    assert "before recall and the baseline were recorded" in compared["runs"][3]["verdict"]
+    assert "they had other targets" in text(page, "#caveats")
+    (losses,) = page.css('svg[aria-label^="Training loss"]')
+    assert len({line.attributes["class"] for line in losses.css("polyline")}) == 4
+
+
+def test_an_unfinished_run_has_its_curves(ttn, work, tmp_path):
+    (shutil.copytree(work / "model", tmp_path / "model") / "manifest.json").unlink()
+    assert ttn("report", tmp_path).out.startswith("Training is unfinished, at step 150 of 150: at step 150, on 9 ")
+    assert parsed(tmp_path / "report.html").css("#curves polyline")
 
 
 def test_it_reads_only_its_sample_says_so_and_repeats_itself(ttn, work, tmp_path, monkeypatch):
@@ -74,7 +110,8 @@ def test_it_reads_only_its_sample_says_so_and_repeats_itself(ttn, work, tmp_path
     monkeypatch.setattr(Corpus, "jpegs", lambda corpus, images: read.update(images) or jpegs(corpus, images))
     command = ["report", work, "--out", out := tmp_path / "new/a.html", "--sample", 7]
     result, first = ttn(*command, "--json").json, out.read_bytes()
-    assert (result["sample"], result["images"], len(read)) == (7, 60, 7)
+    assert (result["sample"], result["images"]) == (7, 60)
+    assert len(read) <= 7 + len(parsed(out).css(".carriers img")) < 60
     assert "a random sample: 7 of 60 pictures" in text(parsed(out), ".note")
     assert ("7 of 60 images" in ttn(*command).out, out.read_bytes()) == (True, first)
 
@@ -100,15 +137,16 @@ def test_a_model_alone_or_with_an_index_shows_what_it_can(work, tmp_path):
         assert "cannot be read any more: 1." in text(page, ".note")
 
 
-def test_an_imported_model_has_no_figure_of_words(work, tmp_path):
+def test_an_imported_model_has_no_topics_and_is_searched_by_its_index_s_words(work, tmp_path):
     (tmp_path / "net.caffemodel").write_bytes(caffemodel(caffenet()))
     ttn_fast.import_model(tmp_path / "net.caffemodel", tmp_path / "model")
     ttn_fast.build_index(tmp_path / "model", work / "corpus", tmp_path / "index")
-    assert set(ttn_fast.write_report(tmp_path, sample=7)["not_shown"]) == {"topics", "by_text", "curves", "drops"}
+    result = ttn_fast.write_report(tmp_path, sample=7, texts="boat")
+    assert (set(result["not_shown"]), result["outcome"]) == ({"topics", "curves"}, "unknown")
     page = parsed(tmp_path / "report.html")
-    assert (shown(page), "imported from net.caffemodel" in text(page, ".lead")) == (FIGURES[2:], True)
+    assert (shown(page), "imported from net.caffemodel" in text(page, ".lead")) == (FIGURES[1:], True)
     with pytest.raises(ttn_fast.InputError, match="no text side"):
-        ttn_fast.write_report(tmp_path, texts=["boat"])
+        ttn_fast.write_report(tmp_path / "model", texts=["boat"])
 
 
 @pytest.mark.parametrize(
@@ -119,7 +157,11 @@ def test_an_imported_model_has_no_figure_of_words(work, tmp_path):
         ("mine.html", "has no manifest.json"),
         (". --out mine.html", "not a report"),
         (". --out corpus", "not a file"),
-        (". --out new/a.html --text quokka", "does not know quokka"),
+        (". --out new/a.html --text quokka", "No known word in 'quokka'"),
+        (". ./", "given more than once"),
+        (". model --text boat", "a comparison shows no pictures"),
+        (". gone", "gone does not exist"),
+        (". model --out mine.html", "not a report"),
         (". --sample 0", "from 1 to 20,000"),
         (". --seed -1", "seed must be from 0"),
         (". --out new/a.html --device tpu", "The device must be"),

@@ -11,8 +11,8 @@ from ttn_fast.cli import shared
 
 
 @click.command("report")
-@click.argument("folder", metavar="DIR")
-@click.option("--out", metavar="FILE", help="By default, DIR/report.html.")
+@click.argument("folder", metavar="DIR...", nargs=-1, required=True)
+@click.option("--out", metavar="FILE", help="By default, DIR/report.html, or comparison.html for several.")
 @click.option("--overwrite", is_flag=True, help="Replace a file that is not a report.")
 @click.option("--text", "texts", multiple=True, help="A text query to show. Repeatable.")
 @click.option("--sample", default=2000, help="How many pictures the figures choose among.")
@@ -20,18 +20,21 @@ from ttn_fast.cli import shared
 @shared.seed
 @shared.usual
 def report(as_json: bool, **arguments: Any) -> None:
-    """Draw a run's figures in one HTML file.
+    """Say whether training worked, or compare runs, in one HTML file.
 
-    DIR is what `ttn run` wrote, a MODEL, or an INDEX, whose pictures it then shows.
+    DIR is what `ttn run` wrote, a MODEL, or an INDEX, whose pictures it then shows. Several are compared.
     """
     result = ttn_fast.write_report(**arguments)
     shared.show(result, as_json, report_lines(result))
 
 
 def report_lines(result: dict[str, Any]) -> Iterator[str]:
-    chosen_from = f", drawn from {result['sample']:,} of {result['images']:,} images" if result["images"] else ""
+    yield result["verdict"]
+    if "runs" in result:
+        yield from result["caveats"]
+    chosen_from = f", drawn from {result['sample']:,} of {result['images']:,} images" if result.get("images") else ""
     yield f"{result['report']}: {result['bytes'] / 1e6:.1f} MB{chosen_from}."
-    yield from (f"Not shown: {figure}. {why}" for figure, why in result["not_shown"].items())
+    yield from (f"Not shown: {figure}. {why}" for figure, why in result.get("not_shown", {}).items())
 
 
 @click.command("profile")

@@ -1,4 +1,4 @@
-"""What ingest leaves out: the drop log, and the limit on how much of a source may be damaged."""
+"""What ingest leaves out: the reasons, the drop log, and the limit on how much of a source may be damaged."""
 
 import json
 from collections import Counter
@@ -10,6 +10,53 @@ from ttn_fast.errors import InputError
 from ttn_fast.sources.base import Dropped, Source
 from ttn_fast.sources.columns import DOWNLOAD_FIRST
 from ttn_fast.sources.pictures import extra_advice
+
+# Every reason that ingest or embed gives, in plain words. Each is a heading over the items that it was given for.
+REASONS = {
+    "missing_image": "Pictures whose file was not found",
+    "ambiguous_image": "Pictures whose name fits several files",
+    "unreadable_image": "Pictures that are damaged, or in an unknown format",
+    "image_is_a_url": "Pictures that are only a web address, and were not downloaded",
+    "not_downloaded": "Rows whose picture had failed to download",
+    "outside_source": "Files that lie outside the source's folder",
+    "repeated_image": "Pictures that many articles share, such as logos",
+    "image_too_large": "Pictures that are too large to open safely",
+    "image_too_small": "Pictures smaller than ingest.min_side",
+    "image_not_jpeg": "Pictures that are not JPEGs, as ingest.jpeg_only is set",
+    "needs_heic_extra": "HEIC pictures, which need the heic extra",
+    "needs_raw_extra": "Cameras' RAW files, which need the raw extra",
+    "needs_jxl_extra": "JPEG XL pictures, which need the jxl extra",
+    "raw_twin": "RAW files whose shot is also there as a JPEG or a HEIC",
+    "heic_twin": "HEIC files whose shot is also there as a JPEG",
+    "live_photo_clip": "Live Photos' clips, whose still picture is used",
+    "no_text": "Articles or pictures with no text",
+    "missing_text": "Articles whose text file was not found",
+    "too_few_words": "Articles with fewer words than ingest.min_words",
+    "text_too_long": "Articles whose text is too long",
+    "no_image": "Articles with no picture",
+    "no_usable_image": "Articles whose pictures were all dropped",
+    "repeated_page": "Pages that repeat an earlier page",
+    "other_language": "Pictures whose text is in another language than ingest.language",
+    "trashed": "Pictures in the bin of Google Photos",
+    "unusable_captions": "Captions that could not be read, or matched to their pictures",
+    "malformed_row": "Rows of a table that could not be read",
+    "malformed_json": "JSON files that could not be read",
+    "malformed_page": "Pages that could not be read",
+    "malformed_text": "Texts that could not be read",
+    "malformed_xml": "XML files that could not be read",
+    "malformed_archive": "Archives that are damaged or cut off",
+    "missing_tar": "Archives whose file was not found",
+    "missing_video": "Videos whose file was not found",
+    "unreadable_video": "Videos that could not be read",
+    "damaged_video": "Damaged videos, of which only the start is used",
+    "video_too_long": "Very long videos, of which only the start is used",
+    "other_file": "Files that are neither a picture nor a picture's text",
+    "system_folder": "Folders of a system or program, such as bins and thumbnails",
+    "system_file": "Files of a system, such as Thumbs.db",
+    "hidden": "Hidden files and folders",
+    "unreadable_folder": "Folders that could not be listed",
+    "excluded": "Files and folders that --exclude matches",
+}
 
 _USUAL_FRACTION, _ALWAYS_ALLOWED = 0.1, 10  # what `auto` means
 _LOST = {"missing_image", "unreadable_image", "image_is_a_url", "outside_source", "image_too_large"}
