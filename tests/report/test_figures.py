@@ -20,7 +20,7 @@ from ttn_fast.index.searcher import Searcher
 
 @pytest.fixture(scope="module")
 def run(work):
-    return Run(work, Training.open(work))
+    return Run(Training.open(work))
 
 
 @pytest.fixture(scope="module")
@@ -35,6 +35,8 @@ def names(found):
 def test_topics_are_numbered_as_in_the_arrays_and_show_their_own_subject(run, sample):
     found = topics.topics(run, sample)
     assert sorted(topic.number for topic in found) == list(range(6))
+    seen = [picture for topic in found for picture in topic.predicted]
+    assert len(set(seen)) == len(seen) >= 18
     assert sum(topic.share for topic in found) == pytest.approx(1)
     for topic in found:
         assert [word.text for word in topic.words] == run.targets.artefact.summary["topics"][topic.number][:6]

@@ -58,7 +58,7 @@ def test_it_has_every_figure_and_users_text_stays_text(marked_up):
     assert (shown(page), len(page.css("#curves polyline")) >= 4) == (FIGURES, True)
     assert "all 18 distinct pictures" in text(page, ".note")
     assert all(words in text(page, "#drops") for words in ("dropped 2 items", "1 Pictures whose file was not found"))
-    assert text(page, "#verdict").startswith("Too few pictures were held out to tell: on 3 held-out pictures")
+    assert "held out to tell whether training worked: on 3 held-out pictures" in text(page, "#verdict")
     assert len(page.css(".topic")) == TINY["topics.count"]
     assert all(MARKUP in text(page, part) for part in ("#drops", "#credits", "#by-text h3", "figcaption"))
     assert not page.css("script, [onerror], link")

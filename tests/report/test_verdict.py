@@ -22,7 +22,7 @@ def trained(changes, name="a", losses=(), targets="lda"):
     settings = SMALL.by_name() | {"seed": 0, "train.keep": "last"}
     settings |= {key: value for key, value in changes.items() if key in settings}
     log = [{"step": 100 * place, "held_out_loss": loss} for place, loss in enumerate(losses, 1)]
-    return Training(name, "a MODEL", settings, {"corpus": "c", "targets": targets}, GOOD | changes, log)
+    return Training(name, None, "a MODEL", settings, {"corpus": "c", "targets": targets}, GOOD | changes, log)
 
 
 def test_the_verdict_is_one_sentence_with_every_figure():
@@ -40,12 +40,13 @@ def test_the_verdict_is_one_sentence_with_every_figure():
         ({"held_out_recall": 0.2}, (), "worked", "`--set train.steps=4000`"),
         ({"held_out_recall": 0.2}, (5.2, 5.3), "worked", "few to learn from scratch"),
         (AT_CHANCE, (), "partly", "search is no clear gain"),
+        (AT_CHANCE | NO_GAIN | {"own_loop": True, "steps": None}, (), "failed", "your loop's own loss"),
         (NO_GAIN, (), "partly", "loss is no clear gain"),
         (AT_CHANCE | NO_GAIN, (), "failed", "memorised its 2,000 training pictures"),
         (AT_CHANCE | {"held_out_loss": 8}, (5.5, 8), "failed", "`--set train.keep=best`"),
         (AT_CHANCE | {"held_out_loss": 9, "loss": 9}, (), "failed", "`--set train.learning_rate=0.002`"),
         (few(9, 1), (), "unknown", "`--set feed.held_out=0.05`"),  # all are among the first ten
-        (few(32, 13 / 32), (), "unknown", "Too few pictures"),  # within the noise of chance's 10
+        (few(32, 13 / 32), (), "unknown", "Too little was held out"),  # within the noise of chance's 10
         (few(32, 24 / 32), (), "worked", "Training worked:"),
         (few(12, 1) | {"images": 60}, (), "unknown", "cannot spare enough"),
         ({"images_held_out": 0, "articles_held_out": 0, "held_out_loss": None}, (), "unknown", "no picture was held"),

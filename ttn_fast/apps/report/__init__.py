@@ -1,5 +1,6 @@
 """`ttn report`: judge a run and compute each figure, or compare several runs, in one HTML file."""
 
+import os
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
@@ -16,7 +17,7 @@ from ttn_fast.config import checked_seed
 from ttn_fast.errors import InputError
 from ttn_fast.index.model import new_encoder
 from ttn_fast.models.factory import load_network
-from ttn_fast.utils.files import PathLike, as_paths
+from ttn_fast.utils.files import PathLike
 from ttn_fast.utils.walk import REPORT
 
 _MOST_PICTURES, _MOST_TEXTS = 20_000, 50
@@ -37,9 +38,9 @@ def write_report(
     """Say whether training worked, and draw its curves, topics and searches in one HTML file. Or compare several runs.
 
     Args:
-        folder: What `ttn run` wrote, a MODEL or an INDEX; or a list of those to compare.
-        out: The file. By default, report.html in `folder`, or comparison.html here. Only with `overwrite` may it
-            replace another kind of file.
+        folder: What `ttn run` wrote, a MODEL or its name on Hugging Face, or an INDEX; or a list of those to compare.
+        out: The file. By default, report.html in `folder` (or here, for a name), or comparison.html here. Only with
+            `overwrite` may it replace another kind of file.
         texts: Queries to show the results of. By default, the model suggests some.
         sample, seed, device: How many pictures the figures choose from, which ones, and where they are embedded.
     Returns:
@@ -49,7 +50,8 @@ def write_report(
     Example:
         >>> ttn_fast.write_report("out", texts=["a boat in the harbour"])["verdict"]
     """
-    folders, queries = as_paths(folder), [texts] if isinstance(texts, str) else list(texts)
+    folders = [folder] if isinstance(folder, str | os.PathLike) else list(folder)
+    queries = [texts] if isinstance(texts, str) else list(texts)
     if not folders:
         raise InputError("Give the folder of a run, or several to compare.")
     if not 1 <= sample <= _MOST_PICTURES:
@@ -62,12 +64,13 @@ def write_report(
             raise InputError("--text is for the report of one run: a comparison shows no pictures.")
         return _compare(folders, Path(_COMPARISON if out is None else out), overwrite)
 
-    training, path = Training.open(folders[0]), folders[0] / REPORT if out is None else Path(out)
+    training = Training.open(folders[0])
+    path = (training.folder or Path()) / REPORT if out is None else Path(out)
     check_replaceable(path, overwrite)
     no_curves = NotApplicable(training.why_no_log or "The training log is empty.")
     shown: dict[str, Any] = {"curves": charts.of_one(training) or no_curves}
     if training.model:
-        shown |= _figures(run := Run(folders[0], training), queries, sample, device, seed)
+        shown |= _figures(run := Run(training), queries, sample, device, seed)
         write = partial(write_page, path, "report.html", run=run)
     else:
         shown |= dict.fromkeys(_NEED_A_MODEL, NotApplicable("Training has not finished."))
@@ -102,7 +105,7 @@ def _figures(run: Run, texts: list[str], count: int, device: str, seed: int) -> 
     return shown
 
 
-def _compare(folders: list[Path], path: Path, overwrite: bool) -> dict[str, Any]:
+def _compare(folders: list[PathLike], path: Path, overwrite: bool) -> dict[str, Any]:
     runs = comparison.open_runs(folders)
     check_replaceable(path, overwrite)
     verdict = comparison.winner(runs)

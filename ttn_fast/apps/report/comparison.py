@@ -12,16 +12,17 @@ from ttn_fast.apps.report.training import Training
 from ttn_fast.apps.report.verdict import HeldOut, Verdict, chose_the_weights, judge, percent
 from ttn_fast.config.settings import ModelSettings
 from ttn_fast.errors import InputError
+from ttn_fast.utils.files import PathLike
 
 MOST_RUNS = 10  # as many as the charts have colours
 _Z = 1.96  # standard errors, for 95%
 
 
-def open_runs(folders: Sequence[Path]) -> list[Training]:
+def open_runs(folders: Sequence[PathLike]) -> list[Training]:
     """Runs of the same name are told apart by their paths."""
     if len(folders) > MOST_RUNS:
         raise InputError(f"A report compares up to {MOST_RUNS} runs, not {len(folders):,}.")
-    for path, count in Counter(folder.resolve() for folder in folders).items():
+    for path, count in Counter(Path(folder).resolve() for folder in folders).items():
         if count > 1:
             raise InputError(f"{path} is given more than once. Give each run once.")
     runs = list(map(Training.open, folders))

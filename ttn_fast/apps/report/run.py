@@ -37,13 +37,13 @@ class NotApplicable(Exception):
 
 
 class Run:
-    """A finished training, and the `folder` that named it.
+    """A finished training.
 
-    `index` is the model's INDEX, if it is at hand. The sample comes from it if `folder` is that INDEX, or if the corpus
-    is gone.
+    `index` is the model's INDEX, if it is at hand. The sample comes from it if the report was asked of that INDEX, or if
+    the corpus is gone.
     """
 
-    def __init__(self, folder: Path, training: Training) -> None:
+    def __init__(self, training: Training) -> None:
         assert training.model
         self.model = training.model
         self.text_model = TextModel.of(self.model) if has_text(self.model) else None
@@ -52,8 +52,10 @@ class Run:
         self.pretrained: str | None = self.model.summary.get("pretrained")
         self.network_settings = ModelSettings.stored(self.model.settings)
         self.targets, self.why_no_corpus = _training_data(self.model)
-        is_index = kind_of(folder) == "index"
-        self.index = OpenIndex(folder) if is_index else _index_of(self.model, folder / "index")
+        self.index, is_index = None, False
+        if folder := training.folder:
+            is_index = kind_of(folder) == "index"
+            self.index = OpenIndex(folder) if is_index else _index_of(self.model, folder / "index")
         self.samples_index = bool(self.index) and (is_index or not self.targets)
 
     def require_targets(self) -> Targets:

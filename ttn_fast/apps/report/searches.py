@@ -11,7 +11,7 @@ from ttn_fast.index.backends import backend
 from ttn_fast.index.model import text_side
 from ttn_fast.index.searcher import Searcher
 from ttn_fast.models import losses, published
-from ttn_fast.text.text_model import require_text, warn_of_ignored
+from ttn_fast.text.text_model import require_text, warn_of_ignored, why_no_text
 
 _EXAMPLES, _RESULTS, _OPENING_WORDS = 4, 12, 6
 
@@ -54,7 +54,7 @@ class Searches:
 
     def results(self, sample: Sample, texts: Sequence[str]) -> Results:
         if not self._layer and not self._has_words:
-            raise NotApplicable("This model has no text side, so words cannot search it.")
+            raise NotApplicable(why_no_text(self._run.model))
         count = _RESULTS // 2 if self._layer and self._has_words else _RESULTS
         searches = [
             Search(
@@ -67,11 +67,11 @@ class Searches:
         return Results(searches, self._layer, self._is_indexed)
 
     def _examples(self, sample: Sample) -> list[str]:
-        """Two words that the network gives a random picture, or else the opening of its caption or title."""
-        if text_model := self._run.text_model:
-            return text_model.example_queries(sample.features["prob"], _EXAMPLES)
+        """Two words that the network gives a random picture, and if those are few, the openings of titles."""
+        text_model = self._run.text_model
+        words = text_model.example_queries(sample.features["prob"], _EXAMPLES) if text_model else []
         openings = (" ".join(picture.title.split()[:_OPENING_WORDS]) for picture in sample.pictures)
-        return list(dict.fromkeys(openings))[:_EXAMPLES]
+        return list(dict.fromkeys([*words, *openings]))[:_EXAMPLES]
 
     def _by_network(self, text: str, layer: str, sample: Sample, count: int) -> list[Picture]:
         if not self._side(layer).can_embed(text):

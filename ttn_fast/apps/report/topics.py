@@ -6,9 +6,9 @@ import numpy as np
 
 from ttn_fast.apps.report.run import NotApplicable, Picture, Run, Sample, from_corpus, largest
 from ttn_fast.text.targets import Targets
+from ttn_fast.text.text_model import why_no_text
 
 LEAST_SHARE = 0.2  # of an article's words, for it to carry a topic
-_LEAST_LIFT = 2  # times its median picture's weight, for the network to see a topic in a picture
 _WORDS, _IN_A_ROW, _IN_ALL_ROWS = 6, 6, 800
 _VALUES_AT_ONCE = 2**22
 
@@ -41,7 +41,7 @@ class Carriers(NamedTuple):
 def topics(run: Run, sample: Sample) -> list[Topic]:
     """The largest first. Word frequencies are estimated as P(word | topic) · P(topic)."""
     if run.text_model is None:
-        raise NotApplicable("This model has no text side, so it has no topics.")
+        raise NotApplicable(why_no_text(run.model))
     if (words_KV := run.topic_words) is None:
         raise NotApplicable(f"The text model is {run.text_model.method}, whose dimensions are not topics.")
     targets, names = run.require_targets(), run.text_model.vocabulary.words
@@ -49,6 +49,9 @@ def topics(run: Run, sample: Sample) -> list[Topic]:
     prior = getattr(run.text_model.encoder, "alpha", 0.0)
     mean_K, count_K, best_KN = carriers(targets.rows, targets.has_words, prior, in_a_row)
     overall_V, pictures = mean_K @ words_KV, _first_pictures(targets, np.unique(best_KN[best_KN >= 0]))
+    # A picture stands under one topic only, or the few that the network is least sure of would fill every row.
+    excess_NK = sample.features["prob"] - sample.features["prob"].mean(0)
+    topic_N = excess_NK.argmax(1)
 
     def topic(number: int) -> Topic:
         words = [
@@ -58,8 +61,8 @@ def topics(run: Run, sample: Sample) -> list[Topic]:
         best = best_KN[number, best_KN[number] >= 0]
         shares = word_shares(targets.rows[best], prior)[:, number].tolist()
         of_articles = list(zip(map(pictures.__getitem__, best.tolist()), shares, strict=True))
-        weights = sample.features["prob"][:, number]
-        seen = largest(weights, min(in_a_row, int((weights > _LEAST_LIFT * np.median(weights)).sum())))
+        seen = np.flatnonzero(topic_N == number)
+        seen = seen[largest(excess_NK[seen, number], in_a_row)]
         return Topic(number, float(mean_K[number]), words, int(count_K[number]), of_articles, sample.take(seen))
 
     return list(map(topic, largest(mean_K, len(mean_K)).tolist()))

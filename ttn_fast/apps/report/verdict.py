@@ -11,12 +11,12 @@ from ttn_fast.config.settings import ModelSettings
 
 Outcome = Literal["worked", "partly", "failed", "unknown"]
 
-_TOO_FEW, _ENOUGH = 20, 100  # held-out articles
+_TOO_FEW, _WORTH_A_RUN, _ENOUGH = 20, 50, 100  # held-out articles
 _MARGIN = 0.002  # of the baseline. Fitting `confidence` on the held-out pictures gains a little by luck alone
 _MOST_TO_HOLD_OUT = 0.2
 _SIGNIFICANCE = 0.05
 _GOOD_RECALL = 0.5
-_MEASURE = "measure it on pictures that it has not seen, with `ttn eval pairs MODEL SOURCE`"
+_MEASURE = "measure it on new pictures with `ttn eval pairs MODEL SOURCE`"
 _PRETRAINED = "start from a pretrained backbone with `--recipe pretrained`"
 
 
@@ -89,8 +89,6 @@ def judge(training: Training) -> Verdict:
     if "imported_from" in summary:
         way_out = "measure it on your own classes with `ttn eval folder MODEL FOLDER`"
         return Verdict("unknown", "This model was imported", f"it comes with no held-out figures, so {way_out}")
-    if summary.get("own_loop"):
-        return Verdict("unknown", "This model was trained in your own loop", f"it has no held-out figures; {_MEASURE}")
     if not held_out.images or held_out.loss is None:
         rest = f"no picture was held out; {_hold_out_more(training)}"
         return Verdict("unknown", "Nothing shows whether training worked", rest)
@@ -120,16 +118,18 @@ def _from_figures(training: Training, held_out: HeldOut) -> Verdict:
     assert articles and recall is not None and chance is not None and loss is not None and baseline is not None
     finds, predicts = held_out.beats_chance(chose_the_weights(training)), loss < (1 - _MARGIN) * baseline
 
-    def verdict(outcome: Outcome, headline: str, advice: str = "") -> Verdict:
+    def verdict(outcome: Outcome, headline: str, advice: str = "", *more: str) -> Verdict:
         rest = "; ".join(filter(None, [held_out.in_words(), advice]))
-        return Verdict(outcome, headline, rest, _caveats(training, held_out))
+        return Verdict(outcome, headline, rest, (*more, *_caveats(training, held_out)))
 
-    looks_good = recall > chance and predicts
+    looks_good, advice = recall > chance and predicts, _what_to_change(training, baseline)
     if not finds and (articles <= _TOO_FEW or (looks_good and articles < _ENOUGH)):
-        return verdict("unknown", "Too few pictures were held out to tell", _hold_out_more(training))
+        headline = "Too little was held out to tell whether training worked"
+        return verdict(
+            "unknown", headline, _hold_out_more(training), f"If its searches are poor, the likely cause: {advice}."
+        )
     if finds and predicts and recall >= _GOOD_RECALL:
         return verdict("worked", "Training worked")
-    advice = _what_to_change(training, baseline)
     if finds and predicts:
         return verdict("worked", "Training worked, though most texts miss their picture", advice)
     if finds:
@@ -140,7 +140,7 @@ def _from_figures(training: Training, held_out: HeldOut) -> Verdict:
 
 
 def _caveats(training: Training, held_out: HeldOut) -> tuple[str, ...]:
-    caveats = ["Recall at 10 is how often an article's text finds a picture of its own among the first 10."]
+    caveats = ["Recall at 10 is how often a held-out article finds a picture of its own among the first 10."]
     if held_out.chance_recall == 1:
         caveats.append("Among so few pictures, it always does.")
     else:
@@ -148,8 +148,8 @@ def _caveats(training: Training, held_out: HeldOut) -> tuple[str, ...]:
         caveats.append(f"On this sample its 95% interval is {low} to {high}. Among more pictures it would be lower.")
     if chose_the_weights(training) > 1:
         caveats.append(
-            f"The held-out pictures also chose the weights to keep, those of step {training.summary['kept_step']:,}, "
-            "so these figures are a little optimistic. For a fair test, run `ttn eval pairs` on other pictures."
+            "These pictures also chose the weights to keep, and how confident they are, so the figures are a little "
+            "optimistic."
         )
     return tuple(caveats)
 
@@ -160,14 +160,16 @@ def _hold_out_more(training: Training) -> str:
     held_out = summary.get("articles_held_out") or 0
     articles = images * held_out / summary["images_held_out"] if held_out else images  # an estimate
     share = min(math.ceil(100 * _ENOUGH / articles) / 100, _MOST_TO_HOLD_OUT)
-    if share * articles > max(_TOO_FEW, 1.5 * held_out):
+    if share * articles > max(_WORTH_A_RUN, 1.5 * held_out):
         return f"train again with `--set feed.held_out={share:g}`, or {_MEASURE}"
-    return f"{images:,} pictures cannot spare enough, so add more, or {_MEASURE}"
+    return f"{images:,} pictures cannot spare enough, so {_MEASURE}"
 
 
 def _what_to_change(training: Training, baseline: float) -> str:
     """The likeliest cause of poor figures, with its remedy."""
     summary, settings, model = training.summary, training.settings, ModelSettings.stored(training.settings)
+    if summary.get("own_loop"):
+        return "it may have trained too little or memorised, so compare your loop's own loss with the guess"
     images, steps = summary["images"], summary["steps"]
     held_out = training.curve("held_out_loss") or [(steps, summary["held_out_loss"])]
     (best_step, best), (last_step, last) = min(held_out, key=lambda point: point[1]), held_out[-1]
