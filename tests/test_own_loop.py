@@ -63,6 +63,8 @@ def test_our_network_learns_in_their_loop_and_is_searched(work, tmp_path):
     network = ttn_fast.create_network(work / "targets", settings=SETTINGS, device="cpu")
     batch = trained(network, work / "targets", 80)
     summary = ttn_fast.save_model(network, batch, model := tmp_path / "model")
+    report = ttn_fast.write_report(model, tmp_path / "report.html", sample=1)
+    assert (report["held_out"]["loss"], list(report["not_shown"])) == (summary["held_out_loss"], ["curves"])
     assert network.training
     assert summary["held_out_loss"] < summary["baseline_loss"]
     assert (summary["images"], summary["images_held_out"]) == (42, 18)

@@ -128,6 +128,9 @@ def test_the_other_commands_take_a_name(hub, work, photos, ttn):
     name = f"{NAME}@refs/pr/1"
     assert ttn("annotate", name, photos[0], "--json").json == ttn("annotate", work / "model", photos[0], "--json").json
     assert ttn("export", name, "--format", "torch", "--out", "export", "--json").json["outputs"]["prob"] == 6
+    report = ttn("report", name, "--json").json
+    assert (report["report"], "from Hugging Face" in report["not_shown"]["topics"]) == ("report.html", True)
+    assert [run["held_out"] for run in ttn("report", work, name, "--json").json["runs"]] == [report["held_out"]] * 2
     for number, photo in enumerate(sorted(photos[0].parent.iterdir())[:20]):
         (folder := Path("classes", str(number // 10))).mkdir(parents=True, exist_ok=True)
         shutil.copy(photo, folder)

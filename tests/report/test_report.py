@@ -93,7 +93,7 @@ def test_a_comparison_has_the_settings_that_differ_the_figures_and_the_curves(co
     assert "seed" not in compared["settings"]
     assert compared["runs"][0]["held_out"]["loss"] == summary["held_out_loss"]
     assert compared["runs"][2]["verdict"].startswith("Training is unfinished")
-    assert "before recall and the baseline were recorded" in compared["runs"][3]["verdict"]
+    assert "no picture was held out" in compared["runs"][3]["verdict"]
     assert "they had other targets" in text(page, "#caveats")
     (losses,) = page.css('svg[aria-label^="Training loss"]')
     assert len({line.attributes["class"] for line in losses.css("polyline")}) == 4

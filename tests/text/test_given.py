@@ -225,6 +225,8 @@ def test_a_model_learns_them_and_is_searched_in_their_space(work, tmp_path, ttn)
     for by in ("auto", "words", "joint"):
         assert searcher.by_text("boat sail harbour", by=by)["results"][0]["name"].startswith("images/sea")
     assert searcher.by_text("boat sail harbour", find="articles", by="joint")["results"][0]["name"].startswith("Sea")
+    assert list(not_shown := ttn_fast.write_report(tmp_path, sample=1)["not_shown"]) == ["topics"]
+    assert "vectors that were given" in not_shown["topics"]
     image = searcher.by_row(0)["results"][0]["path"]
     for command in ["search", index, "--text", "boat", "--by", "topics"], ["annotate", model, image]:
         refused = ttn(*command)

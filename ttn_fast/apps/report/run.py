@@ -39,8 +39,7 @@ class NotApplicable(Exception):
 class Run:
     """A finished training.
 
-    `index` is the model's INDEX, if it is at hand. The sample comes from it if the report was asked of that INDEX, or if
-    the corpus is gone.
+    `index` is its INDEX, if one is at hand. The sample comes from that if it was named, or if the corpus is gone.
     """
 
     def __init__(self, training: Training) -> None:
