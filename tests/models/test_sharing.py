@@ -1,10 +1,13 @@
-"""Publishing a MODEL to a stand-in for Hugging Face, and using it by name."""
+"""Publishing a MODEL to a stand-in for Hugging Face, and using it by name; and sharing its log."""
 
 import json
 import os
 import shutil
+import socket
+import sys
 import threading
 from pathlib import Path
+from types import ModuleType
 
 import numpy as np
 import pytest
@@ -12,11 +15,14 @@ from backbones import HEAD, saved
 from huggingface_hub import HfApi, constants
 from local_hub import LocalHub
 from runs import ended, python
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.summary.writer import event_file_writer
 from tiny import contents
 
 import ttn_fast
 from ttn_fast import InputError
 from ttn_fast.storage.artefact import Artefact, digest
+from ttn_fast.train.metrics import Metrics
 
 NAME = "ada/boats"
 
@@ -213,3 +219,17 @@ def test_a_damaged_or_misplaced_upload_is_named(hub, work, monkeypatch):
         hub.commit(NAME, content)
         with pytest.raises(InputError, match=message):
             ttn_fast.load(NAME)
+
+
+def test_the_log_goes_where_wandb_looks_for_it(tmp_path, monkeypatch):
+    """Its `sync_tensorboard` patches this class, and reads the files that are named for this host."""
+    folders, writer = [], event_file_writer.EventFileWriter
+    monkeypatch.setitem(sys.modules, "wandb", ModuleType("wandb"))
+    monkeypatch.setattr(
+        event_file_writer, "EventFileWriter", lambda folder, **rest: folders.append(folder) or writer(folder, **rest)
+    )
+    with Metrics(tmp_path, 0) as metrics:
+        metrics.add(5, {"loss": 2.0}, durable=False)
+    [file] = Path(*folders).iterdir()
+    [logged] = EventAccumulator(str(file)).Reload().Scalars("loss")
+    assert (socket.gethostname() in file.name, logged.step, logged.value) == (True, 5, 2)

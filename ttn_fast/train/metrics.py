@@ -3,6 +3,7 @@
 import json
 import os
 import statistics
+import sys
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
@@ -99,7 +100,7 @@ class Metrics:
         events.mkdir(exist_ok=True)
         self._log = self._path.open("a")
         # Not SummaryWriter, whose thread dies with a traceback on a full disk.
-        self._board = RecordWriter((events / f"events.out.tfevents.{time.time():.6f}.ttn").open("wb"))
+        self._board = RecordWriter(_new_event_file(model_folder).open("ab"))
         self._event(step + 1, file_version="brain.Event:2")
         self._event(step + 1, session_log=SessionLog(status=SessionLog.START))  # hides what is to be done again
 
@@ -142,6 +143,17 @@ class Metrics:
 
 def event_files(model_folder: Path) -> list[Path]:
     return list((model_folder / _EVENTS).glob("events.out.tfevents.*.ttn"))
+
+
+def _new_event_file(model_folder: Path) -> Path:
+    if "wandb" not in sys.modules:
+        return model_folder / _EVENTS / f"events.out.tfevents.{time.time():.6f}.ttn"
+    # W&B's `sync_tensorboard` hooks this class, and follows only the files that it has begun.
+    from tensorboard.summary.writer.event_file_writer import EventFileWriter
+
+    earlier = event_files(model_folder)
+    EventFileWriter(str(model_folder / _EVENTS), filename_suffix=".ttn").close()
+    return next(file for file in event_files(model_folder) if file not in earlier)
 
 
 def _read(log: Path) -> list[dict[str, Any]]:
