@@ -17,11 +17,14 @@ _OFFLINE = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-back
 _OFFLINE += ["--disable-component-update", "--disable-sync"]
 
 
-@contextmanager
 def serving(index, names=()):
+    return running(new_server(OpenIndex(index), "cpu", names))
+
+
+@contextmanager
+def running(server):
     """A client of it."""
     with listen("127.0.0.1", 0) as listener:
-        server = new_server(OpenIndex(index), "cpu", names)
         url = f"http://127.0.0.1:{listener.getsockname()[1]}/"
         (thread := threading.Thread(target=server.run, args=[[listener]])).start()
         try:

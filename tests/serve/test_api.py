@@ -4,6 +4,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -18,6 +19,7 @@ from tiny import vast_png
 import ttn_fast
 from ttn_fast.apps.serve import listen
 from ttn_fast.apps.serve.app import LIMITS
+from ttn_fast.index import searcher
 
 
 def ranking(answer):
@@ -46,6 +48,26 @@ def test_a_row_comes_with_its_credits_and_without_its_path(client):
     assert {"title": "Harbour", "license": "CC0", "artist": "A. Painter"}.items() <= answer["query"].items()
     assert sorted(hit["row"] for hit in answer["results"]) == [0, *range(2, 63)]
     assert not {"path", "corpus", "stamp"} & {key for hit in [answer["query"], *answer["results"]] for key in hit}
+
+
+def test_a_list_may_start_later(client):
+    whole, rest = (client.get(f"api/search?text=boat&k=9&start={start}").json()["results"] for start in (0, 4))
+    assert (len(rest), rest) == (5, whole[4:])
+
+
+@pytest.mark.parametrize(
+    ("query", "reason"),
+    [
+        ("text=trawler+lighthouse", "“trawler” in the caption; “lighthouse” in the article"),
+        ("text=quay+lighthouses&find=articles", "“lighthouses” in the text; “quay” in the captions"),
+        ("text=boat&by=joint", "Close in meaning"),
+        ("text=boat&by=topics&find=articles", "Shares the topic “"),
+        ("row=2&layer=joint", "Looks alike"),
+    ],
+)
+def test_a_result_says_why_it_was_found(client, query, reason):
+    (first,) = client.get(f"api/search?{query}&k=1&explain=true").json()["results"]
+    assert first["reason"].startswith(reason)
 
 
 def test_a_larger_sample_adds_to_a_smaller_one(client):
@@ -83,6 +105,10 @@ def test_a_thumbnail_is_its_row_s_picture_in_its_own_shape(client, index):
         ("pictures/63.jpg", 404, "from 0 to 62"),
         ("pictures/-1.jpg", 404, "from 0 to 62"),
         ("pictures/..%2f0.jpg", 404, "Not Found"),
+        ("pictures/1.jpg?size=vast", 400, "small or large"),
+        ("videos/1", 404, "not a video"),
+        ("videos/63", 404, "from 0 to 62"),
+        ("api/articles/62", 404, "from 0 to 61"),
         ("manifest.json", 404, "Not Found"),
         ("%2e%2e/app.py", 404, "Not Found"),
     ],
@@ -139,6 +165,26 @@ def test_queries_at_once_get_their_own_answers(client, index):
 
     with ThreadPoolExecutor(8) as pool:
         assert list(pool.map(ask, range(32))) == list(map(ask, range(32)))
+
+
+def test_words_do_not_wait_while_the_first_upload_loads_the_network(index, monkeypatch):
+    is_loading, may_finish, new_encoder = threading.Event(), threading.Event(), searcher.new_encoder
+
+    def slowly(*arguments, **options):
+        is_loading.set()
+        may_finish.wait()
+        return new_encoder(*arguments, **options)
+
+    monkeypatch.setattr(searcher, "new_encoder", slowly)
+    with serving(index) as client, ThreadPoolExecutor(1) as pool:
+        upload = pool.submit(client.post, "api/search", content=index.with_name("1.jpg").read_bytes())
+        try:
+            assert is_loading.wait(60)
+            for path in "api/search?text=boat", "api/search?row=1", "pictures/1.jpg":
+                assert client.get(path).status_code == 200
+        finally:
+            may_finish.set()
+        assert upload.result().json()["results"][0]["row"] == 1
 
 
 def test_word_vectors_give_nearest_words_and_no_topics(vector_work):

@@ -58,6 +58,7 @@ def _clock(time: float) -> str:
 @click.option("--port", default=8000, help="0 takes any free one.")
 @click.option("--host", default="127.0.0.1", help="The address to listen on. 0.0.0.0 lets other machines in.")
 @click.option("--allow-host", "allow_hosts", metavar="NAME", multiple=True, help="A name to answer to. Repeatable.")
+@click.option("--no-token", is_flag=True, help="Let other machines in without a token.")
 @shared.device
 @shared.usual
 def serve(as_json: bool, **arguments: Any) -> None:

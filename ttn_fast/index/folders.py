@@ -2,7 +2,9 @@
 
 import os
 import posixpath
+import threading
 import unicodedata
+from collections import Counter
 from functools import cached_property, lru_cache
 
 import numpy as np
@@ -22,11 +24,14 @@ class StoredFolder(str):
 
 
 class Folders:
-    """A tar or a video counts as a folder, and an article lies wherever one of its pictures does."""
+    """A tar or a video counts as a folder, and an article lies wherever one of its pictures does.
+
+    Threads may share it.
+    """
 
     def __init__(self, index: OpenIndex) -> None:
         self._index, self._table = index, np.memmap(index.artefact.file(_TABLE), mode="r")
-        self._images = lru_cache(_CACHED_FOLDERS)(self._find_images)
+        self._images, self._lock = lru_cache(_CACHED_FOLDERS)(self._find_images), threading.Lock()
 
     def rows(self, folder: PathLike, of: str) -> np.ndarray:
         """Sorted. If the folder that the path leads to holds no row, it is taken as the start of the rows' names."""
@@ -44,8 +49,23 @@ class Folders:
             raise InputError(f"No article has a picture in {spelled[:200]}. Search for images there.")
         return articles
 
+    def largest(self, count: int) -> dict[str, int]:
+        """Folders as the rows' names spell them, in order, with their numbers of rows. None holds every row."""
+        with self._lock:
+            homes, home_of_row = self._homes
+        sizes = Counter[str]()
+        for (named, _), size in zip(homes, np.bincount(home_of_row).tolist(), strict=True):
+            folder = named.rstrip("/")
+            while folder not in ("", "."):
+                sizes[folder] += size
+                folder = folder.rpartition("/")[0]
+        narrower = Counter({folder: size for folder, size in sizes.items() if size < len(home_of_row)})
+        return dict(sorted(narrower.most_common(count), key=lambda pair: pair[0].casefold().split("/")))
+
     def _find_images(self, folders: tuple[str, ...]) -> np.ndarray:
-        starts, (homes, home_of_row) = tuple(_plain(storable(folder)) for folder in folders), self._homes
+        with self._lock:
+            homes, home_of_row = self._homes
+        starts = tuple(_plain(storable(folder)) for folder in folders)
         is_inside = np.array([named.startswith(starts) or found.startswith(starts) for named, found in homes])
         return np.flatnonzero(is_inside[home_of_row])
 

@@ -1,12 +1,13 @@
 """From a row of an INDEX back to its picture: a loose file, a member of a tar, a corpus's image or a video's frame."""
 
 import gzip
+import os
 import re
 import zlib
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from PIL import Image
 
@@ -26,7 +27,7 @@ def row_picture(index: Path, row: Mapping[str, Any], longest: int = 512) -> Imag
     try:
         if "corpus" in row:
             return _from_corpus(index, row, longest)
-        path = _path(row)
+        path = row_path(row)
         if "time" in row:
             (frame := frame_at(path, row["time"])).thumbnail((longest, longest))
             return frame
@@ -35,19 +36,24 @@ def row_picture(index: Path, row: Mapping[str, Any], longest: int = 512) -> Imag
         raise InputError(f"{row['name']}: {why}. Run `ttn embed` again to bring the index up to date.") from None
 
 
-def _path(row: Mapping[str, Any]) -> Path:
+def row_path(row: Mapping[str, Any]) -> Path:
     """The row's file. The table escapes the bytes of a name that are not UTF-8, so this undoes that."""
     return Path(re.sub(r"\\u(dc[89a-f][0-9a-f])", lambda match: chr(int(match[1], 16)), row.get("path", "")))
 
 
 def _from_corpus(index: Path, row: Mapping[str, Any], longest: int) -> Image.Image:
-    if (original := _path(row)).is_absolute():
+    if (original := row_path(row)).is_absolute():
         with suppress(Unusable):
             return open_picture(original, longest=longest)
-    corpus = Artefact.open(index.resolve() / row["corpus"], "corpus", "size")  # for every thumbnail
-    if corpus.fingerprint != row["stamp"]:
+    return open_picture(open_corpus(index, row["corpus"], row["stamp"]).peek(row["place"]), longest=longest)
+
+
+def open_corpus(index: Path, link: str, fingerprint: str) -> Corpus:
+    """From a row's `corpus` and `stamp`. It is cheap enough to do for every thumbnail."""
+    corpus = Artefact.open(index.resolve() / link, "corpus", "size")
+    if corpus.fingerprint != fingerprint:
         raise Unusable("missing_image", f"the corpus {corpus.path.resolve()} has changed")
-    return open_picture(Corpus(corpus).peek(row["place"]), longest=longest)
+    return Corpus(corpus)
 
 
 def _member(tar: Path, row: Mapping[str, Any]) -> bytes:
@@ -55,8 +61,15 @@ def _member(tar: Path, row: Mapping[str, Any]) -> bytes:
         raise Unusable("missing_image", f"{tar} has changed or is gone")
     try:
         with tar.open("rb") as file:
-            content = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
-            content.seek(row["place"])
-            return content.read(row["length"])
+            return read_member(file, row)
+    except OSError as error:
+        raise Unusable("unreadable_image", str(error)) from None
+
+
+def read_member(tar: BinaryIO, row: Mapping[str, Any]) -> bytes:
+    try:
+        content = gzip.GzipFile(fileobj=tar) if os.pread(tar.fileno(), 2, 0) == b"\x1f\x8b" else tar
+        content.seek(row["place"])
+        return content.read(row["length"])
     except (OSError, EOFError, zlib.error) as error:
         raise Unusable("unreadable_image", str(error)) from None

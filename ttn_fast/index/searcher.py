@@ -62,13 +62,14 @@ class Searcher:
 
     def __init__(self, index: PathLike | OpenIndex, *, device: str = "auto", keep: bool = True) -> None:
         self._device, self._lock, gpu = device, threading.Lock(), _named_gpu(device)
+        self._encoder_lock = threading.Lock()  # the network takes seconds to load, and no text should wait for that
 
         def open_files() -> tuple[OpenIndex, Folders, dict[tuple[str, str], Neighbours]]:
             opened = index if isinstance(index, OpenIndex) else OpenIndex(index)
             return opened, Folders(opened), {key: Neighbours.of(opened, *key, gpu, keep) for key in opened.vectors}
 
         path = index.path if isinstance(index, OpenIndex) else Path(index)
-        self._index, self._folders, self._neighbours = undisturbed(path, open_files)
+        self._index, self.folders, self._neighbours = undisturbed(path, open_files)
         self._texts, self._hits = TextReader(self._index, device), Hits(self._index)
 
     def by_text(
@@ -191,7 +192,7 @@ class Searcher:
         return self._nearest(queries, k, scope, layer, reverse)
 
     def _embed(self, pictures: list[Path | bytes], layer: str) -> np.ndarray:
-        with self._lock:
+        with self._encoder_lock:
             return self._encoder.embed_pictures(pictures, layer)
 
     def _by_vectors(
@@ -246,8 +247,7 @@ class Searcher:
         self._require(find)
         if k < 1:
             raise InputError(f"-k must be 1 or more, not {k}.")
-        with self._lock:
-            return _Scope(k, find, None if folder is None else self._folders.rows(folder, find), exact)
+        return _Scope(k, find, None if folder is None else self.folders.rows(folder, find), exact)
 
     def _require(self, find: str) -> None:
         if find not in ("images", "articles"):

@@ -10,6 +10,7 @@ import uvicorn
 
 from ttn_fast.apps.serve.answers import Answers
 from ttn_fast.apps.serve.app import new_app
+from ttn_fast.apps.serve.tokens import choose_token
 from ttn_fast.errors import InputError
 from ttn_fast.index.format import OpenIndex
 from ttn_fast.utils.files import PathLike
@@ -24,6 +25,7 @@ def serve_index(
     host: str = "127.0.0.1",
     port: int = 8000,
     allow_hosts: str | Iterable[str] = (),
+    no_token: bool = False,
     device: str = "auto",
     on_ready: Callable[[dict[str, Any]], object] = lambda started: logger.info(f"Serving at {started['url']}"),
 ) -> None:
@@ -31,9 +33,11 @@ def serve_index(
 
     Args:
         index, device: As for `Searcher`.
-        host, port: Where to listen. Port 0 takes any free one. There is no login.
+        host, port: Where to listen. Port 0 takes any free one.
         allow_hosts: Host names to answer to, besides `localhost` and addresses.
-        on_ready: Called with the `url` and the number of `images`, once requests can be made.
+        no_token: Let everyone in. Otherwise visitors need a token if `host` is not a loopback address, or if the
+            variable `TTN_TOKEN` sets one.
+        on_ready: Called with the `url`, the number of `images` and any `token`, once requests can be made.
     Example:
         >>> ttn_fast.serve_index("out/index", port=8080)
     """
@@ -43,14 +47,21 @@ def serve_index(
             raise InputError(f"--allow-host takes a bare name, such as photos.example.org, not {name!r}.")
     opened = OpenIndex(index)
     with listen(host, port) as listener, suppress(KeyboardInterrupt):
-        server = new_server(opened, device, [host, *names])
         address, port = listener.getsockname()[:2]
-        if not ip_address(address).is_loopback:
-            logger.warning(
-                f"There is no login: whoever can reach port {port} of this machine can see every picture in the index."
+        is_shared = not ip_address(address).is_loopback
+        token = None if no_token else choose_token(is_shared)
+        server = new_server(opened, device, [host, *names], token)
+        if is_shared and token:
+            logger.info(
+                "Others need the address below, with its token and with an address of this machine as its host. "
+                "This server does not encrypt: on a network that you do not trust, use ssh -L or an HTTPS proxy."
             )
+        elif not token and (is_shared or names):  # a name on loopback is a proxy's
+            way_out = "Leave out --no-token" if no_token else "Set TTN_TOKEN"
+            logger.warning(f"Whoever reaches this server sees every picture and article. {way_out} to ask for a token.")
         shown = "localhost" if ip_address(address).is_unspecified else f"[{address}]" if ":" in address else address
-        on_ready({"url": f"http://{shown}:{port}/", "images": opened.count()})
+        started = {"url": f"http://{shown}:{port}/", "images": opened.count()}
+        on_ready(started | {"url": f"{started['url']}?token={token}", "token": token} if token else started)
         server.run([listener])
 
 
@@ -71,13 +82,16 @@ def listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def new_server(index: OpenIndex, device: str, host_names: Iterable[str] = ()) -> uvicorn.Server:
+def new_server(
+    index: OpenIndex, device: str, host_names: Iterable[str] = (), token: str | None = None
+) -> uvicorn.Server:
     config = uvicorn.Config(
-        new_app(Answers(index, device), host_names),
+        new_app(Answers(index, device), host_names, token),
         http="h11",
         ws="none",
         lifespan="off",
         log_level="warning",
+        access_log=False,  # a first visit has the token in its address
         server_header=False,
         limit_concurrency=_CONNECTIONS,
         h11_max_incomplete_event_size=_HEADER_BYTES,

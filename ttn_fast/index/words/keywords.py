@@ -1,7 +1,7 @@
 """Scoring an index's images and articles by a query's words."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -46,6 +46,14 @@ class Keywords:
     def parse(self, text: str) -> Query:
         terms: Terms = {}
         unknown = []
+        for word, own in self.terms_by_word(text).items():
+            terms |= {term: max(weight, terms.get(term, 0)) for term, weight in own.items()}
+            unknown += [word.lower()] * (not own)
+        return Query(terms, list(dict.fromkeys(unknown)))
+
+    def terms_by_word(self, text: str) -> dict[str, Terms]:
+        """A word that nothing here has gets none."""
+        words: dict[str, Terms] = {}
         for word, folded in query_words(text, self.language).items():
             stem = next(iter(analyzers(self.language)["stems"].analyze(word)), "")
             forms = folded.lower(), folded.capitalize(), folded.upper(), folded
@@ -53,13 +61,14 @@ class Keywords:
             usual = max(counts, key=counts.__getitem__)  # alone, as BM25 would favour a rarer spelling
             is_name = sum(counts.values()) > (_CAPITALS_FOR_A_NAME + 1) * counts[folded.lower()]
             if is_name or counts[usual] > stemmed:  # or else its accents have changed its stem
-                terms["written", usual] = 1 - _STEM_OF_A_NAME
-                terms.setdefault(("stems", stem), _STEM_OF_A_NAME)
-            elif stemmed:
-                terms["stems", stem] = 1
+                words[word] = {("written", usual): 1 - _STEM_OF_A_NAME, ("stems", stem): _STEM_OF_A_NAME}
             else:
-                unknown.append(word.lower())
-        return Query(terms, list(dict.fromkeys(unknown)))
+                words[word] = {("stems", stem): 1} if stemmed else {}
+        return words
+
+    def articles_with(self, terms: Terms, among: Sequence[int]) -> set[int]:
+        """Those of these articles whose title or text has one of the terms."""
+        return set(self._search("articles", terms, len(among), np.array(among)))
 
     def best(self, terms: Terms, depth: int, find: str, among: np.ndarray | None) -> Matches:
         """The best `depth` captions, and as many articles, of those that belong with the rows `among`."""
@@ -76,7 +85,7 @@ class Keywords:
     ) -> tuple[np.ndarray, np.ndarray]:
         """Rows and their BM25: those that the `matches` lead to, and the rows `also`."""
         if find == "images":
-            rows = np.unique(np.concatenate([also, _rows(matches.captions), *map(self._images_of, matches.articles)]))
+            rows = np.unique(np.concatenate([also, _rows(matches.captions), *map(self.images_of, matches.articles)]))
             rows = rows if among is None else rows[np.isin(rows, among)]  # an article may have pictures elsewhere too
             of_articles = self._at("articles", self.article_of_image[rows], matches)
             return rows, self._at("images", rows, matches) + of_articles
@@ -91,6 +100,10 @@ class Keywords:
     def article_of_image(self) -> np.ndarray:
         self._index.check_content(ARTICLE_OF_IMAGE, memoryview(self._mapped.base))
         return np.asarray(self._mapped)
+
+    def images_of(self, article: int) -> np.ndarray:
+        order, starts = self._by_article
+        return order[starts[article] : starts[article + 1]]
 
     def spellings(self, word: str) -> list[str]:
         """The commonest words with the same first letter, in lower case, the commonest first."""
@@ -122,10 +135,6 @@ class Keywords:
         if len(best) == matches.depth and (others := sorted(set(wanted) - best.keys() - {-1})):
             best = best | self._search(name, matches.terms, len(others), np.array(others))
         return np.array([best.get(number, 0) for number in wanted], np.float64)
-
-    def _images_of(self, article: int) -> np.ndarray:
-        order, starts = self._by_article
-        return order[starts[article] : starts[article + 1]]
 
     @cached_property
     def _by_article(self) -> tuple[np.ndarray, np.ndarray]:
