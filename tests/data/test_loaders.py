@@ -210,7 +210,8 @@ def test_for_a_gpu_the_thread_that_steps_does_none_of_the_loading(work, host_gpu
         (cuda, "run"),
     ]:
         watch(owner, name)
-    torch.testing.assert_close(*([vars(batch) for batch in each] for each in (taken(work, 3, **options), expected)))
+    for found, batch in zip(taken(work, 3, **options), expected, strict=True):
+        torch.testing.assert_close((found.images, found.targets, found.ids), (batch.images, batch.targets, batch.ids))
     assert len(threads) == 5
     assert threading.current_thread() not in set().union(*threads.values())
 
