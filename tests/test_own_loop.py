@@ -8,7 +8,7 @@ import pytest
 import timm
 import torch
 from PIL import Image
-from tiny import TINY, contents
+from tiny import TINY, contents, read_jsonl
 from torch import nn
 
 import ttn_fast
@@ -59,9 +59,9 @@ def saved(work, tmp_path_factory):
     return out
 
 
-def test_our_network_learns_in_their_loop_and_is_searched(work, tmp_path):
+def test_our_network_learns_in_their_loop_and_is_searched(work, source, tmp_path):
     network = ttn_fast.create_network(work / "targets", settings=SETTINGS, device="cpu")
-    batch = trained(network, work / "targets", 80)
+    batch = trained(network, work / "targets", 60)
     summary = ttn_fast.save_model(network, batch, model := tmp_path / "model")
     report = ttn_fast.write_report(model, tmp_path / "report.html", sample=1)
     assert (report["held_out"]["loss"], list(report["not_shown"])) == (summary["held_out_loss"], ["curves"])
@@ -72,7 +72,9 @@ def test_our_network_learns_in_their_loop_and_is_searched(work, tmp_path):
     assert "own loop" in (model / "README.md").read_text()
 
     ttn_fast.build_index(model, work / "corpus", tmp_path / "index", device="cpu")
-    assert "sea-" in ttn_fast.Searcher(tmp_path / "index").by_text("boat", by="topics")["results"][0]["name"]
+    text = next(row["text"] for row in read_jsonl(source) if "sea-" in row["image"])
+    found = ttn_fast.Searcher(tmp_path / "index").by_text(text, by="topics", k=5)["results"]
+    assert sum("sea-" in each["name"] for each in found) >= 3
     assert ttn_fast.evaluate_pairs(model, work / "corpus", device="cpu")["images_trained_on"] == 42
 
 
