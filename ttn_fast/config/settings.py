@@ -18,7 +18,7 @@ class DownloadSettings(Settings):
         "Where `--download` gets a dump's images: Wikimedia, with thumbnails from its thumb host, or a mirror.",
     )
     width: Literal[120, 250, 330, 500, 960, 1280] = setting(
-        500, "Of the thumbnails. A narrower picture comes at the next width that Wikimedia serves."
+        500, "Width of the thumbnails. A narrower picture comes at the next width that Wikimedia serves."
     )
 
 
@@ -26,7 +26,7 @@ class DownloadSettings(Settings):
 class IngestSettings(Settings):
     section = "ingest"
 
-    language: str = setting("en", "Whose articles to take from a set of several languages: WIT or ImageCLEF.")
+    language: str = setting("en", "The language to read from WIT or ImageCLEF, which hold several.")
     min_words: int = setting(1, "Drop articles with fewer words.", least=1)
     min_side: int = setting(1, "Drop images whose shorter side has fewer pixels.", least=1)
     jpeg_only: bool = setting(False, "Drop images whose content is not JPEG.")
@@ -34,7 +34,10 @@ class IngestSettings(Settings):
         10, "In a site or wiki, drop an image that is in more articles than this, or in most. 0 keeps all.", least=0
     )
     max_damaged: float | Literal["auto"] = setting(
-        "auto", "Stop if a larger share of the records or images is damaged. auto: 0.1, but allow 10.", least=0, most=1
+        "auto",
+        "Stop if a larger share of the records or images is damaged. `auto` is a tenth, and always allows ten.",
+        least=0,
+        most=1,
     )
     quality: int = setting(90, "JPEG quality of the packed images.", least=1, most=100)
 
@@ -63,7 +66,7 @@ class TopicSettings(Settings):
     max_share: float = setting(0.5, "Drop words found in a larger share of the articles.", least=0, most=1)
     max_words: int = setting(100_000, "Keep at most this many words, the most widespread.", least=1)
     language: str = setting(
-        "en", "The code of the lemmatiser and the stop words, `none` for neither, or `auto` for the corpus's."
+        "en", "The texts' language code, for the lemmatiser and stop words. `none` uses neither, and `auto` detects it."
     )
     names_and_urls: bool = setting(
         True,
@@ -93,7 +96,7 @@ class FeedSettings(Settings):
     held_out: float | Literal["auto"] = setting(
         0.02,
         "Share of the articles, at most 1,000, that are kept out of training to score it. "
-        "`auto` is 2%, but 32 articles if that is no more than 15%.",
+        "`auto` is 2%; a small corpus holds out 32 articles, or 15% if that is fewer.",
         least=0,
         most=0.5,
     )
@@ -148,8 +151,8 @@ class ModelSettings(Settings):
 
     backbone: str = setting(
         "caffenet",
-        "`caffenet`; `caffenet-bn`, with batch norm for LRN, no groups, and pool5 averaged before fc6; `caffenet-6`, "
-        "without conv1 and conv2, for small images; or a pretrained model's timm name, Hugging Face name or folder.",
+        "`caffenet`; `caffenet-bn`, with batch norm in place of LRN, no groups, and pool5 averaged before fc6; "
+        "`caffenet-6`, without conv1 and conv2, for small images; or a timm name, a Hugging Face name or a folder.",
     )
     pretrained: bool = setting(True, "With false, a timm backbone starts from random weights. A CaffeNet always does.")
     finetune: bool = setting(False, "Train a pretrained backbone too. Otherwise its features are computed once.")
@@ -217,8 +220,8 @@ class TrainSettings(Settings):
 
     steps: int | Literal["auto"] = setting(
         520_000,
-        "Updates. `auto` is 24 epochs, and at least 200 steps. "
-        "Past 10,000 steps it grows as the square root of the corpus, down to one epoch.",
+        "Number of training steps. `auto` is 24 epochs, and at least 200 steps. "
+        "Past 10,000 steps it grows as the square root of the corpus, but never falls below one epoch.",
         least=1,
     )
     batch_size: int = setting(128, "Images in a step.", least=1, most=65_536)
@@ -234,7 +237,7 @@ class TrainSettings(Settings):
     )
     learning_rate: float = setting(0.001, "The highest rate.", least=0)
     backbone_rate: float = setting(
-        0.01, "The share of that rate at which a pretrained backbone is fine-tuned.", least=0
+        0.01, "A fine-tuned backbone learns at this share of `train.learning_rate`.", least=0
     )
     schedule: Literal["step", "linear", "cosine"] = setting(
         "step",
@@ -299,5 +302,5 @@ class DetectSettings(Settings):
     section = "detect"
 
     short_side: int = setting(600, "Pictures are scaled to this shorter side.", least=32, most=2000)
-    long_side: int = setting(1000, "Or less, to keep the longer side within this.", least=32, most=4000)
+    long_side: int = setting(1000, "The longer side is kept within this, by scaling further.", least=32, most=4000)
     regions: int = setting(64, "Regions that a step draws from each picture.", least=4, most=4096)
