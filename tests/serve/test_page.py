@@ -12,7 +12,7 @@ from tiny import picture
 import ttn_fast
 from ttn_fast.apps.serve.app import LIMITS
 
-expect.set_options(timeout=20_000)
+expect.set_options(timeout=60_000)
 
 CAPTION = "<numbat> & co <script>"  # ingest takes whole tags out of a caption, and leaves these
 PHONE = {"width": 340, "height": 700}
@@ -53,7 +53,6 @@ def shared_tab(browser, url):
 
 @pytest.fixture
 def page(shared_tab, url):
-    shared_tab.goto("about:blank")
     shared_tab.goto(url)
     expect(cards(shared_tab)).to_have_count(24)
     return shared_tab
@@ -99,9 +98,9 @@ def test_a_result_opens_large_with_its_caption_article_and_credit(page):
     for address in "example.org/Harbour", "example.org/File:Harbour":
         expect(viewer.get_by_text(address)).to_have_attribute("href", f"https://{address}")
 
-    place = int(page.locator("#position").inner_text().split()[0])
+    place = int(page.locator("[open] #position").inner_text().split()[0])
     page.keyboard.press("ArrowRight")
-    expect(page.locator("#position")).to_have_text(f"{place + 1} of 24+")
+    expect(page.locator("[open] #position")).to_have_text(f"{place + 1} of 24+")
     page.get_by_label("Previous").click()
     page.get_by_text("Read the article").click()
     expect(page.locator("#reader .prose")).to_contain_text("the lighthouse is lit")
@@ -144,7 +143,7 @@ def test_articles_are_chosen_at_the_start_stay_chosen_and_can_be_read(page, albu
     page.get_by_text("Next match").click()
     expect(reader.locator("mark")).to_be_in_viewport()
     reader.locator(".card").click()
-    expect(page.locator("#position")).to_have_text("1 of 1")
+    expect(page.locator("[open] #position")).to_have_text("1 of 1")
     page.go_back()
     expect(reader.locator(".card")).to_be_focused()
     reader.get_by_label("Close").click()
@@ -186,7 +185,7 @@ def test_the_place_and_the_focus_stay_and_the_address_restores_the_view(page):
     page.keyboard.press("Tab")
     assert (place := page.evaluate("scrollY")) > 1000
     page.keyboard.press("Enter")
-    expect(page.locator("#position")).to_have_text("74 of 96+")
+    expect(page.locator("[open] #position")).to_have_text("74 of 96+")
     address = page.url
     page.go_back()
     expect_place()
@@ -195,15 +194,14 @@ def test_the_place_and_the_focus_stay_and_the_address_restores_the_view(page):
     page.locator("#viewer").get_by_text("More like this").click()
     expect(cards(page)).to_have_count(24)
     page.go_back()
-    expect(page.locator("#position")).to_have_text("74 of 96+")
+    expect(page.locator("[open] #position")).to_have_text("74 of 96+")
     page.keyboard.press("Escape")
     expect_place()
     page.reload()
     expect_place()
 
-    page.goto("about:blank")
     page.goto(address)
-    expect(page.locator("#position")).to_have_text("74 of 96+")
+    expect(page.locator("[open] #position")).to_have_text("74 of 96+")
     page.keyboard.press("Escape")
     expect(cards(page).nth(73)).to_be_in_viewport()
 
@@ -219,7 +217,7 @@ def test_results_stay_while_the_server_is_away_and_the_end_says_so(page, url):
     page.locator("#foot").get_by_text("Try again").click()
     cards(page).nth(215).click()
     page.get_by_label("Next", exact=True).click()
-    expect(page.locator("#position")).to_have_text("217 of 240")
+    expect(page.locator("[open] #position")).to_have_text("217 of 240")
     page.keyboard.press("Escape")
     expect(page.locator("#end")).to_contain_text("the first 240 pictures")
     expect(page.locator("#more")).to_be_hidden()

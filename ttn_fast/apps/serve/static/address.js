@@ -1,5 +1,6 @@
 // The view: what is searched for, how many results are shown, and which article or picture is open over them.
-// It lives in the address. What cannot (an uploaded file, the scroll position, the focus) lives in the history entry.
+// It lives in the address. The history entry adds an uploaded `file`, a number for this `visit` to the list, and
+// whether the view `isOver` that of the entry before.
 
 import { element } from "./dom.js";
 
@@ -24,7 +25,7 @@ function href(view) {
   return `./${String(search) && "?"}${search}`;
 }
 
-const state = ({ file, uploadedAt, isOver, scroll, focus }) => ({ file, uploadedAt, isOver, scroll, focus });
+const state = ({ file, uploadedAt, isOver, visit = Date.now() }) => ({ file, uploadedAt, isOver, visit });
 
 /** Changes this history entry, and draws nothing. */
 export function amend(changes) {
@@ -37,11 +38,8 @@ export function replace(changes) {
   onChange();
 }
 
-const keepPlace = () => amend({ scroll: scrollY, focus: document.activeElement.dataset.key });
-
 /** `answer` spares a request, if the caller already has it. */
 export function go(view, answer) {
-  keepPlace();
   const isRepeated = href(view) === href(current()) && searchKey(view) === searchKey(current());
   if (!isRepeated) history.pushState(state(view), "", href(view));
   onChange(answer);
@@ -64,17 +62,10 @@ export const linkTo = (view, anchor) => follow(anchor, () => view);
 export const textLink = (text, view, className = "") => linkTo(view, element("a", { className }, text));
 
 /** A link that opens an article or a picture over the view. */
-export const linkOver = (changes, anchor) => follow(anchor, () => ({ ...current(), ...changes, isOver: true, scroll: scrollY }));
+export const linkOver = (changes, anchor) => follow(anchor, () => ({ ...current(), ...changes, isOver: true }));
 
 export function listen(listener) {
-  let timer;
   onChange = listener;
-  history.scrollRestoration = "manual"; // the results come later than the browser would scroll
+  amend({}); // which numbers the first visit
   addEventListener("popstate", () => onChange());
-  for (const type of ["scroll", "focusin"]) {
-    addEventListener(type, () => {
-      clearTimeout(timer); // browsers limit how often the history may change
-      timer = setTimeout(keepPlace, 300);
-    });
-  }
 }

@@ -3,16 +3,16 @@
 import * as address from "./address.js";
 import * as api from "./api.js";
 import * as controls from "./controls.js";
-import { $ } from "./dom.js";
 import * as files from "./files.js";
 import * as notices from "./notices.js";
+import * as place from "./place.js";
 import * as query from "./query.js";
 import * as reader from "./reader.js";
 import * as results from "./results.js";
 import * as viewer from "./viewer.js";
 
 let pending;
-let drawn;
+let drawn; // the view whose results are on the page
 
 /** Options for a request that the next action cancels. */
 function newRequest(file) {
@@ -29,6 +29,7 @@ async function render(answer) {
   const [before, view] = [drawn, address.current()];
   const request = newRequest(view.file);
   const isNew = !results.areOf(view);
+  if (before) place.keep(before);
   controls.draw(view);
   try {
     if (isNew) await drawResults(view, answer, request);
@@ -40,8 +41,8 @@ async function render(answer) {
     return;
   }
   drawn = view;
-  if (isNew) restorePlace(view, !before);
-  else focusOnClosed(before ?? {}, view);
+  if (isNew) place.restore(view, !before);
+  else place.focusOnClosed(before, view);
 }
 
 async function drawResults(view, answer, request) {
@@ -76,24 +77,9 @@ function drawFailure(view, failure) {
   if (!results.areOf(view)) {
     query.draw(view);
     results.clear();
+    drawn = undefined;
   }
   notices.error(failure, () => address.replace({ article, picture }));
-}
-
-const cardOf = (key, within) => [...within.querySelectorAll(".card")].find((card) => card.dataset.key === key);
-
-/** The link that led here is gone, so the keyboard goes on from the heading. */
-function restorePlace({ scroll = 0, focus }, isFirstView) {
-  const isLost = !isFirstView && !document.activeElement.closest("header, #choices, dialog[open]");
-  scrollTo(0, scroll);
-  (cardOf(focus, $("#results")) ?? (isLost ? $("#status") : undefined))?.focus({ preventScroll: true });
-}
-
-/** On the card of the last picture or article that was looked at, which need not be the one that was clicked. */
-function focusOnClosed(before, view) {
-  if (view.picture) return;
-  const closed = ["picture", "article"].find((name) => before[name] && !view[name]);
-  if (closed) cardOf(`${closed} ${before[closed]}`, view.article ? $("#reader") : $("#results"))?.focus();
 }
 
 /** The address changes only once the picture has proved usable, so a bad one costs no results. */
@@ -116,6 +102,7 @@ async function start() {
   controls.start();
   files.listen(searchByFile);
   address.listen(render);
+  addEventListener("pagehide", () => drawn && place.keep(drawn));
   await render();
 }
 
