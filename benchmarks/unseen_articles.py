@@ -3,7 +3,7 @@
     python benchmarks/unseen_articles.py ARTICLES.jsonl --work DIR [--subject NAME] [--out FILE]
 
 For each seed, a fifth of the articles is set aside before ingest, so it has no part in the topics, the training or the
-choice of weights. The model is then scored on those articles' pictures, beside always guessing the mean of its training
+choice of weights. The model is then scored on those articles' pictures, beside always guessing the mean of its corpus's
 pictures' topics: by the training loss, and by KL(text ‖ image) on the vectors that `embed_images` gives.
 """
 
@@ -39,7 +39,7 @@ def write_split(articles: list[dict[str, Any]], seed: int, work: Path) -> None:
 @torch.no_grad()
 def scores(work: Path, images: Path, seed: int) -> dict[str, Any]:
     config, _ = choose_run(work / "targets", None, None, "cpu", seed, None)
-    model, mean = ttn_fast.load(work / "model", device="cpu"), config.targets.of_images(config.images[0]).mean(0)
+    model, mean = ttn_fast.load(work / "model", device="cpu"), config.guess.numpy()
     corpus = Corpus(Artefact.open(work / "unseen", "corpus"))
     unseen = np.flatnonzero(~np.isin(_hashes(corpus), _hashes(config.targets.corpus)))  # books repeat some figures
     targets = model.embed_texts(list(corpus.texts()))[corpus.article_of_image[unseen]]
@@ -69,7 +69,11 @@ def measure(source: Path, subject: str | None, seed: int, work: Path) -> dict[st
         ttn_fast.ingest(work / f"{name}.jsonl", work / name, images=source.parent)
     ttn_fast.fit_topics(work / "seen", work / "targets", seed=seed)
     trained = ttn_fast.train_model(work / "targets", work / "model", device="cpu", seed=seed)
-    return {"seed": seed} | {name: trained[name] for name in ("steps", "kept_step")} | scores(work, source.parent, seed)
+    return (
+        {"seed": seed}
+        | {name: trained[name] for name in ("steps", "kept_step", "confidence")}
+        | scores(work, source.parent, seed)
+    )
 
 
 def main() -> None:

@@ -243,7 +243,7 @@ def _publish(
 def _summary(network: Network, config: RunConfig) -> dict[str, Any]:
     images, held_out = config.images
     loader, _ = config.changed({"feed.loader": "cpu", "train.precision": "fp32"}).loader()
-    guess = network.loss.best_logits(config.mean_targets)
+    guess = network.loss.best_logits(config.guess)
     task = TopicTask(config.targets, loader, config.sampler(), held_out, False, device=config.device, guess=guess)
     figures = task.evaluate(network.to(config.device))
     if figures and not figures["held_out_loss"] < figures["baseline_loss"]:

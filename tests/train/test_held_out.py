@@ -5,6 +5,7 @@ import pytest
 import torch
 from runs import EVERY_STEP, assert_same_run
 from safetensors.torch import load_file
+from scipy.stats import ttest_1samp
 from tiny import read_jsonl
 
 import ttn_fast
@@ -31,13 +32,33 @@ def test_a_model_that_tells_no_pictures_apart_finds_none():
 
 
 @pytest.mark.parametrize("name", ["sigmoid", "kl"])
-def test_logits_that_are_four_times_too_sure_are_drawn_back_to_the_truth(name):
-    loss, targets = LOSSES[name], torch.randn(50, 6, generator=torch.Generator().manual_seed(0)).softmax(1)
+def test_logits_that_are_five_times_too_sure_are_drawn_back_to_the_truth(name):
+    loss, targets = LOSSES[name], torch.randn(500, 6, generator=torch.Generator().manual_seed(0)).softmax(1)
     truth, guess = loss.best_logits(targets), loss.best_logits(targets.mean(0))
-    raw, scaled = (loss_figures(loss, guess.lerp(truth, 4), targets, guess, scales) for scales in (False, True))
+    raw, scaled = (
+        loss_figures(loss, guess.lerp(truth, 5), targets, np.arange(500), guess, scales) for scales in (False, True)
+    )
     assert raw["held_out_loss"] > raw["baseline_loss"] == scaled["baseline_loss"] > scaled["held_out_loss"]
-    assert scaled["confidence"] == 0.25
+    assert (raw["sure_gain"], scaled["confidence"]) == (0, 0.2)
     assert scaled["held_out_loss"] == pytest.approx(float(loss.function(truth, targets)), abs=1e-5)
+
+
+def test_the_sure_gain_is_the_lower_end_of_students_interval():
+    targets = torch.randn(20, 6, generator=torch.Generator().manual_seed(0)).softmax(1)
+    gains = (targets * (6 * targets).log()).sum(1).numpy()
+    figures = loss_figures(LOSSES["kl"], targets.log(), targets, np.arange(20), torch.zeros(6), False)
+    assert figures["sure_gain"] == pytest.approx(ttest_1samp(gains, 0).confidence_interval().low, 1e-4)
+
+
+def test_a_gain_that_comes_from_one_article_is_taken_for_luck():
+    targets, guess = torch.eye(4)[torch.arange(40) % 4], torch.zeros(4)
+    logits = targets * (torch.arange(40) < 20)[:, None]
+    by_one, by_many = (
+        loss_figures(LOSSES["kl"], logits, targets, owners, guess, True)
+        for owners in (np.maximum(np.arange(40) - 19, 0), np.arange(40))
+    )
+    assert (by_one["confidence"], by_many["confidence"]) == (0.02, 1)
+    assert by_one["sure_gain"] == 0 < by_many["sure_gain"]
 
 
 def test_softmax_kl_is_torchs():
@@ -54,7 +75,7 @@ def best_at_step_six(monkeypatch):
 
     def evaluate(self, network):
         figures = real(self, network)
-        return figures | {"held_out_loss": figures["held_out_loss"] + 10 * (int(network.step) != 6)}
+        return figures | {"sure_gain": float(network.step == 6)}
 
     monkeypatch.setattr(task.TopicTask, "evaluate", evaluate)
 
@@ -66,9 +87,11 @@ def test_the_model_has_the_best_weights_and_scores_what_its_summary_says(train, 
     assert (result["steps"], result["kept_step"], result["held_out_recall"]) == (9, 6, line["held_out_recall"])
 
     config, _ = choose_run(work / "targets", "small", EVERY_STEP | {"train.precision": "fp32"}, "cpu", 0, None)
-    (trained, held_out), network = config.images, ttn_fast.load(tmp_path / "model", device="cpu").network
+    held_out, network = config.images[1], ttn_fast.load(tmp_path / "model", device="cpu").network
     ((_, images),) = config.loader()[0].load(in_order(held_out, 1000, config.model))
-    targets, mean = (torch.from_numpy(config.targets.of_images(each)) for each in (held_out, trained))
+    targets, mean = (
+        torch.from_numpy(config.targets.of_images(each)) for each in (held_out, np.concatenate(config.images))
+    )
     guess = LOSSES[loss].best_logits(mean.mean(0)).repeat(len(targets), 1)
     with torch.no_grad():
         assert float(LOSSES[loss].function(network(images), targets)) == pytest.approx(result["held_out_loss"], 1e-4)

@@ -25,7 +25,9 @@ def interrupt(_trainer):
 
 def test_it_learns_and_logs(work):
     lines = read_jsonl(work / "model/metrics.jsonl")
-    assert set(lines[-1]) == {"step", "loss", "held_out_loss", "held_out_joint_loss", "learning_rate", *SPEED}
+    held_out = {"held_out_loss", "baseline_loss", "sure_gain", "confidence", "held_out_recall", "chance_recall"}
+    held_out |= {"held_out_joint_loss", "images_held_out", "articles_held_out"}
+    assert set(lines[-1]) == {"step", "loss", "learning_rate", *held_out, *SPEED}
     prior_loss = -6 * (math.log(1 / 6) / 6 + math.log(5 / 6) * 5 / 6)
     assert lines[-1]["held_out_loss"] < 0.6 * prior_loss
     events = EventAccumulator(str(work / "model/tensorboard")).Reload().Scalars("loss")

@@ -1,34 +1,46 @@
 """Scoring the held-out pictures, beside what guessing would score, and keeping the weights that do best on them.
 
 A network that has memorised its pictures is above all too sure of itself on others. So before weights are compared,
-their logits are drawn towards those of the mean target, by the one factor that suits the held-out pictures. That is
-temperature scaling (Guo et al. 2017), and it folds into fc8.
+their logits are drawn towards those of the mean target by one factor, the `confidence`. That is temperature scaling
+(Guo et al. 2017), and it folds into fc8. Among a few articles some factor and some step will do well by luck, so both
+are chosen by the gain over guessing that is beyond doubt: the lower end of its 95% interval.
 """
 
 import math
 
 import numpy as np
 import torch
+from scipy.special import stdtrit
 from torch import Tensor
 
 from ttn_fast.index.backends import backend
 from ttn_fast.models.losses import Loss
 
 RECALL_AT = 10
-_CONFIDENCES = [step / 20 for step in range(20, 1, -1)]  # never 0, at which all pictures would look alike
+_CONFIDENCES = (1, 0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.1, 0.05, 0.02)  # at 0, all pictures would look alike
+_GROUPS = 32  # of whole articles, whose pictures are not independent. Their spread gives the interval
 
 
 def loss_figures(
-    loss: Loss, logits_NK: Tensor, targets_NK: Tensor, guess_K: Tensor, calibrates: bool
+    loss: Loss, logits_NK: Tensor, targets_NK: Tensor, owners_N: np.ndarray, guess_K: Tensor, calibrates: bool
 ) -> dict[str, float]:
-    """`guess_K` are the logits of the training set's mean target."""
+    """`guess_K` are the logits of the mean target. `owners_N` numbers the pictures' articles from 0."""
+    groups = [np.flatnonzero(owners_N % _GROUPS == group) for group in range(min(owners_N.max() + 1, _GROUPS))]
+    shares_G = np.array([len(group) for group in groups]) / len(owners_N)
 
-    def loss_at(confidence: float) -> float:
-        return float(loss.function(guess_K.lerp(logits_NK, confidence), targets_NK))
+    def losses_at(confidence: float) -> np.ndarray:
+        scaled_NK = guess_K.lerp(logits_NK, confidence)
+        return np.array([float(loss.function(scaled_NK[group], targets_NK[group])) for group in groups])
 
-    confidence = min(_CONFIDENCES, key=loss_at) if calibrates else 1.0
-    figures = {"held_out_loss": loss_at(confidence), "baseline_loss": loss_at(0)}
-    return figures | ({"confidence": confidence} if calibrates else {})
+    def sure_gain(confidence: float) -> float:
+        gains_G, freedom = baseline_G - losses_at(confidence), max(len(groups) - 1, 1)
+        error = np.linalg.norm(shares_G * (gains_G - shares_G @ gains_G)) * math.sqrt(len(groups) / freedom)
+        return float(shares_G @ gains_G - stdtrit(freedom, 0.975) * error)
+
+    baseline_G = losses_at(0)
+    confidence = max(_CONFIDENCES, key=sure_gain) if calibrates else 1
+    figures = {"held_out_loss": float(shares_G @ losses_at(confidence)), "baseline_loss": float(shares_G @ baseline_G)}
+    return figures | {"sure_gain": max(sure_gain(confidence), 0)} | ({"confidence": confidence} if calibrates else {})
 
 
 def recall_figures(texts_AD: np.ndarray, images_ND: np.ndarray, owners_N: np.ndarray, metric: str) -> dict[str, float]:
@@ -43,23 +55,23 @@ def recall_figures(texts_AD: np.ndarray, images_ND: np.ndarray, owners_N: np.nda
 
 
 class BestWeights:
-    """A copy of the weights with the lowest held-out loss so far. Checkpoints hold its `state`."""
+    """A copy of the weights with the highest `sure_gain` so far, the latest of equals. Checkpoints hold its `state`."""
 
     def __init__(self, weights: dict[str, Tensor], guess_K: Tensor) -> None:
         self.weights, self._guess_K = {name: weight.clone() for name, weight in weights.items()}, guess_K
-        self.step, self._loss = torch.tensor(0), torch.tensor(math.inf, dtype=torch.float64)
+        self.step, self._gain = torch.tensor(0), torch.tensor(0, dtype=torch.float64)
 
     @property
     def state(self) -> dict[str, Tensor]:
         return {
-            f"best/{name}": tensor for name, tensor in (self.weights | {"step": self.step, "loss": self._loss}).items()
+            f"best/{name}": tensor for name, tensor in (self.weights | {"step": self.step, "gain": self._gain}).items()
         }
 
     def offer(self, step: int, weights: dict[str, Tensor], figures: dict[str, float]) -> None:
-        if not figures["held_out_loss"] <= self._loss:
+        if not figures["sure_gain"] >= self._gain:
             return
         self.step.fill_(step)
-        self._loss.fill_(figures["held_out_loss"])
+        self._gain.fill_(figures["sure_gain"])
         for name, kept in self.weights.items():
             kept.copy_(weights[name])
         self.weights["fc8.weight"].mul_(figures["confidence"])

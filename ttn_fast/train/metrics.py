@@ -20,6 +20,7 @@ from ttn_fast.utils.files import atomic
 from ttn_fast.utils.log import logger
 
 _EVENTS = "tensorboard"
+_HELD_OUT = ("held_out_loss", "baseline_loss", "sure_gain", "confidence", "held_out_recall", "chance_recall")
 _MOST_STEPS_QUEUED = 3  # enough to keep a GPU busy; each holds a batch's memory
 
 
@@ -136,7 +137,7 @@ class Metrics:
         return {
             "kept_step": kept_step,
             "loss": last.get("loss"),
-            **{name: kept.get(name) for name in ("held_out_loss", "baseline_loss", "held_out_recall", "chance_recall")},
+            **{name: kept.get(name) for name in _HELD_OUT},
             "images_per_second": statistics.median(speeds) if speeds else None,
         }
 

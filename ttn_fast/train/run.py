@@ -69,7 +69,16 @@ class RunConfig:
 
     @cached_property
     def mean_targets(self) -> Tensor:
-        images = self.images[0]
+        """Of the pictures to train on."""
+        return self._mean_of(self.images[0])
+
+    @cached_property
+    def guess(self) -> Tensor:
+        """The baseline: the whole corpus's mean. The topics know the held-out articles, so it must too, or it would
+        lose on a topic of theirs that no other article has."""
+        return self._mean_of(np.concatenate(self.images))
+
+    def _mean_of(self, images: np.ndarray) -> Tensor:
         return torch.from_numpy(self.targets.of_images(images[:: 1 + len(images) // _ROWS_FOR_MEAN]).mean(axis=0))
 
     @property
@@ -148,7 +157,7 @@ class TopicTrainer(Trainer):
         else:
             loader, self._loader = config.loader(context.world_size)
         passages = self._passages(network, dtype, folder if context.is_primary else None) if model.joint else None
-        guess, keeps_best = loss.best_logits(config.mean_targets), settings.keep == "best" and len(held_out) > 0
+        guess, keeps_best = loss.best_logits(config.guess), settings.keep == "best" and len(held_out) > 0
         self.task = TopicTask(
             targets, loader, config.sampler(), held_out, settings.mixup, context, device, passages, guess, keeps_best
         )

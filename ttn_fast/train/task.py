@@ -92,9 +92,8 @@ class TopicTask:
         own = [self._outputs(network, samples, images) for samples, images in batches]
         ids, logits, vectors, joint_losses = map(torch.cat, zip(*self.context.gathered(own), strict=True))
         targets = self.targets.of_images(ids.numpy())
-        figures = loss_figures(network.loss, logits, torch.from_numpy(targets), self.guess, self.calibrates)
-
         _, firsts, owners = np.unique(self.targets.corpus.article_of_image[ids], return_index=True, return_inverse=True)
+        figures = loss_figures(network.loss, logits, torch.from_numpy(targets), owners, self.guess, self.calibrates)
         figures |= {"images_held_out": len(ids), "articles_held_out": len(firsts)}
         if not (self.passages and network.joint):
             _, firsts, owners = np.unique(self.targets.row_numbers(ids.numpy()), return_index=True, return_inverse=True)
