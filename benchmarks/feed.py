@@ -52,6 +52,7 @@ class Course(NamedTuple):
     rows: int = 4_200_000
     steps: int = 600
     batch_size: int = 128
+    hidden: int = PAPER.model.hidden  # it decides the checkpoint's size
 
 
 def repeated(targets: Targets, rows: int, folder: Path) -> Path:
@@ -79,7 +80,9 @@ def repeated(targets: Targets, rows: int, folder: Path) -> Path:
 def loop(targets: Path, device: torch.device, loader: str, course: Course, pause: float, copies: bool) -> race.Measures:
     """The first third warms up. The second is timed for speed, and the last holds all that could stall."""
     steps, size, third = course.steps, course.batch_size, course.steps // 3
-    recipe = PAPER.changed({"feed.loader": loader, "train.cuda_graph": False, "train.batch_size": size})
+    recipe = PAPER.changed(
+        {"feed.loader": loader, "model.hidden": course.hidden, "train.cuda_graph": False, "train.batch_size": size}
+    )
     training = RunConfig(Targets(targets), recipe.name, recipe.model, recipe.feed, recipe.train, device, seed=0)
     done = max(len(training.images[0]) // size - 2 * third - third // 8, 0)
     training = training.changed(
@@ -99,7 +102,7 @@ def loop(targets: Path, device: torch.device, loader: str, course: Course, pause
             stack.enter_context(patch.multiple(cuda, is_gpu=_yes, has_kernel=_yes, run=lambda *_: None))
         trainer = TopicTrainer(training)
         trainer._step = step
-        trainer.network.forward = lambda images: loss.new_zeros(len(images), training.targets.rows.shape[1])
+        trainer.network.stages = lambda images: [("prob", loss.new_zeros(len(images), training.targets.rows.shape[1]))]
         folder = Path(stack.enter_context(TemporaryDirectory()))
         checkpoints, metrics = map(stack.enter_context, [Checkpoints(folder, folder), Metrics(folder, 0)])
         if device == _HOST and not copies:

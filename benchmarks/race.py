@@ -46,17 +46,17 @@ def spread(rounds: list[float]) -> dict[str, Any]:
 
 def apart(job: Callable[..., T], *arguments: Any, **options: Any) -> Callable[[], T]:
     """A contender that times itself, in a process that has imported torch already."""
-    return partial(_in_new_process, "forkserver", partial(job, *arguments, **options))
+    return partial(in_new_process, "forkserver", partial(job, *arguments, **options))
 
 
 def seconds_from_cold(job: Callable[[], object]) -> float:
     """With the interpreter's start, the imports and the exit, as a user waits for them."""
     started = time.perf_counter()
-    _in_new_process("spawn", job)
+    in_new_process("spawn", job)
     return time.perf_counter() - started
 
 
-def _in_new_process(method: str, job: Callable[[], T]) -> T:
+def in_new_process(method: str, job: Callable[[], T]) -> T:
     multiprocessing.set_forkserver_preload(["torch"])
     with ProcessPoolExecutor(1, multiprocessing.get_context(method)) as process:
         return process.submit(job).result()

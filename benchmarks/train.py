@@ -113,7 +113,8 @@ def timm_peer(
     compiled: bool = False,
     our_allocator: bool = False,
 ) -> race.Measures:
-    import timm
+    import timm.data
+    import timm.optim
     from torchvision.datasets import ImageFolder
 
     torch.backends.cudnn.benchmark = True
@@ -174,10 +175,10 @@ def unpack(targets: Targets, files: Path) -> None:
         (files / f"all/{image}.jpg").write_bytes(targets.corpus.jpeg(image))
 
 
-def gpu_contenders(targets: Path, files: Path, device: torch.device, course: Course) -> race.Contenders:
-    """On a CPU these only serve to check this script."""
+def gpu_contenders(targets: Path, files: Path, device: torch.device, course: Course, **sizes: Any) -> race.Contenders:
+    """On a CPU these only serve to check this script, for which `sizes` may shrink our network."""
     loaders = [name for name in NAMES if not missing(name, device)] + ["resident"]
-    rows = {name: {"feed.loader": name} for name in loaders}
+    rows = {name: sizes | {"feed.loader": name} for name in loaders}
     if device.type == "cuda" and is_installed("amp_C"):
         rows["resident, apex"] = {"feed.loader": "resident", "train.optimizer": "apex"}
     found = {f"{race.OURS}, {name}": race.apart(ours, targets, device, course, row) for name, row in rows.items()}
@@ -237,5 +238,6 @@ def compare(
     with TemporaryDirectory() as files:
         unpack(targets, Path(files))
         result = race.race(field(path, Path(files), device, course), rounds, "images")
-    work = {f"{choose_precision('auto', device)[0]} FLOP": flop_per_image(stock_caffenet(), trains=True)}
+    with torch.device("meta"):
+        work = {f"{choose_precision('auto', device)[0]} FLOP": flop_per_image(stock_caffenet(), trains=True)}
     return result | {"work": work, "images": len(targets.corpus), "steps": course.window * course.windows}

@@ -25,6 +25,7 @@ MOST_BYTES = 40_000_000
 WHEELS = [
     *("click", "filelock", "lazy-loader", "packaging", "psutil", "safetensors", "simplejpeg", "xxhash"),
     *("joblib", "cloudpickle"),
+    "timm",
     *("rich", "markdown-it-py", "mdurl", "pygments"),
     *("tensorboard", "absl-py", "protobuf"),
     *("matplotlib", "contourpy", "cycler", "fonttools", "kiwisolver", "pyparsing", "python-dateutil", "six"),

@@ -3,6 +3,7 @@
 import json
 import multiprocessing
 import os
+import pickle
 import platform
 import time
 import traceback
@@ -15,6 +16,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import psutil
+import race
 import torch
 
 from checks import Bench, Missed, Skipped, runs, speeds
@@ -24,6 +26,8 @@ from ttn_fast.utils.devices import describe_device
 from ttn_fast.utils.files import write_json
 
 SECONDS_A_CALL, SECONDS_A_PART = 450, 240
+# Imported once for all the parts. None of them touches the GPU, which a forked process could then not use.
+_IMPORTED = ["torch._dynamo", "timm", "ttn_fast.api", "ttn_fast.index.build", "ttn_fast.train.run"]
 
 _RIGHT = (
     runs.kernels,
@@ -34,11 +38,17 @@ _RIGHT = (
     runs.one_rank,
     runs.resume,
     runs.loss_falls,
+    runs.resnet_learns,
+    runs.vit_learns,
 )
 _FAST = (
     speeds.loader_speed,
     speeds.training_1024,
     speeds.training_128,
+    speeds.training_resnet,
+    speeds.training_vit,
+    speeds.training_resnet_compiled,
+    speeds.training_vit_compiled,
     speeds.host,
     speeds.search_speed,
     speeds.cosine_speed,
@@ -72,7 +82,7 @@ def check(bench: Bench, only: Sequence[str], out: Path) -> dict[str, str]:
 def outcome(part: Callable[[Bench], Any], bench: Bench, seconds: float) -> dict[str, Any]:
     """A CUDA error spoils its process, and a hang would spoil the rest."""
     context, started = multiprocessing.get_context("forkserver"), time.monotonic()
-    context.set_forkserver_preload(["torch", "torch._dynamo"])
+    context.set_forkserver_preload(_IMPORTED)
     answers, answer = context.Pipe(duplex=False)
     (process := context.Process(target=_attempt, args=(part, bench, answer))).start()
     answer.close()
@@ -92,6 +102,8 @@ def outcome(part: Callable[[Bench], Any], bench: Bench, seconds: float) -> dict[
 def _attempt(part: Callable[[Bench], Any], bench: Bench, answer: Connection) -> None:
     if part not in _FAST:  # so that fp32 runs can be compared, torchrun's too
         os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
+    if part in PARTS.values() and bench.device.type == "cpu":
+        _rehearse(keeps_apart=part is speeds.cosine_speed)
     try:
         answer.send({"status": "passed", "measured": part(bench)})
     except Skipped as why:
@@ -101,6 +113,13 @@ def _attempt(part: Callable[[Bench], Any], bench: Bench, answer: Connection) -> 
     except Exception as error:
         traceback.print_exc()
         answer.send({"status": "failed", "why": f"{type(error).__name__}: {error}"})
+
+
+def _rehearse(keeps_apart: bool) -> None:
+    """Where speeds mean nothing, graphs are traced but not built, and one race stands for all in starting processes."""
+    torch.compiler.set_stance(force_backend="eager")
+    if not keeps_apart:
+        race.in_new_process = lambda _, job: pickle.loads(pickle.dumps(job))()
 
 
 def _about(bench: Bench) -> dict[str, Any]:

@@ -12,12 +12,15 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
+import train
 from safetensors.torch import load_file
 
 import ttn_fast
 from checks import Bench, Skipped
 from ttn_fast.data.decoders import NAMES, missing, timings
 from ttn_fast.data.decoders import selftests as decoder_selftests
+from ttn_fast.data.sampler import split
+from ttn_fast.errors import is_installed
 from ttn_fast.kernels import cuda, selftests
 from ttn_fast.kernels.selftest import at_most
 from ttn_fast.text.targets import Targets
@@ -30,6 +33,7 @@ SMALL_NETWORK = {
     "model.image_size": 80,
     "train.batch_size": 16,
 }
+_TIMM = {"ResNet": ("resnet18", "test_resnet"), "ViT": ("vit_small_patch16_224", "test_vit")}  # and its small form
 _STEPS = 2 * (WARM_UP + 4)  # either half replays the graph
 _COMPARABLE = {"train.steps": _STEPS, "train.precision": "fp32", "train.drop_every": _STEPS - 3, "feed.held_out": 0}
 
@@ -115,11 +119,26 @@ def loss_falls(bench: Bench) -> dict[str, float]:
     runs = [("paper", "auto"), ("small", "auto"), *[("paper", "fp16")] * (bench.device.type == "cuda")]
     shares = {}
     for recipe, precision in runs:
-        steps = 750 if recipe == "small" else 50 if bench.is_small else 250  # `small` starts from the mean target
+        steps = (50 if bench.is_small else 250) * (3 if recipe == "small" else 1)  # that starts from the mean target
         settings = {"train.steps": steps, "train.log_every": steps // 5, "train.precision": precision}
-        lines = (_trained(bench, recipe + precision, settings, recipe) / "metrics.jsonl").read_text().splitlines()
-        shares[f"{recipe}, {precision}"] = json.loads(lines[-1])["loss"] / json.loads(lines[0])["loss"]
+        first, *_, last = _losses(_trained(bench, recipe + precision, settings, recipe))
+        shares[f"{recipe}, {precision}"] = last / first
     return at_most(0.99, shares)
+
+
+def resnet_learns(bench: Bench) -> dict[str, float]:
+    return _learns(bench, "ResNet")
+
+
+def vit_learns(bench: Bench) -> dict[str, float]:
+    return _learns(bench, "ViT")
+
+
+def timm_network(bench: Bench, kind: str) -> tuple[str, int]:
+    """Its name in timm, and the side of its crops."""
+    if not is_installed("timm"):
+        raise Skipped("timm would have to be installed")
+    return _TIMM[kind][bench.is_small], 80 if bench.is_small else 224
 
 
 def embedding(bench: Bench) -> dict[str, float]:
@@ -144,6 +163,25 @@ def profiler(bench: Bench) -> dict[str, Any]:
     return profile
 
 
+def _learns(bench: Bench, kind: str) -> dict[str, float]:
+    """The last fifth's loss from scratch, on a scale where the targets themselves score 0 and their mean scores 1."""
+    steps, (backbone, side) = 25 if bench.is_small else 1000, timm_network(bench, kind)
+    course = {"train.steps": steps, "train.log_every": steps // 5, "train.warmup": steps // 10, "feed.held_out": 0}
+    settings = train.timm_settings(backbone, side) | course | {"train.precision": "auto", "train.schedule": "cosine"}
+    models = {"graphed": _graphed(bench, "graphed", settings), "compiled": _compiled(bench, "compiled", settings)}
+    targets = Targets(bench.targets)
+    rows = torch.from_numpy(targets.of_images(split(targets, 0, 0)[0]))
+    least, guessing = (
+        torch.nn.functional.binary_cross_entropy(answer.expand_as(rows), rows, reduction="sum").item() / len(rows)
+        for answer in (rows, rows.mean(0))
+    )
+    return at_most(0.95, {way: (_losses(model)[-1] - least) / (guessing - least) for way, model in models.items()})
+
+
+def _losses(model: Path) -> list[float]:
+    return [json.loads(line)["loss"] for line in (model / "metrics.jsonl").read_text().splitlines()]
+
+
 def _settings(bench: Bench, settings: dict[str, Any]) -> dict[str, Any]:
     """`cpu` starts at once, and gives the same pixels in every run."""
     return (SMALL_NETWORK if bench.is_small else {}) | {"feed.loader": "cpu"} | settings
@@ -155,6 +193,15 @@ def _graphed(bench: Bench, name: str, model: Mapping[str, Any] = {}) -> Path:
         out = _trained(bench, name, {**_COMPARABLE, **model})
     if bench.device.type == "cuda" and not capture.called:
         raise AssertionError("no graph was captured: the run's messages say why")
+    return out
+
+
+def _compiled(bench: Bench, name: str, settings: dict[str, Any]) -> Path:
+    from torch._dynamo.utils import counters
+
+    out = _trained(bench, name, settings | {"train.compile": True})
+    if not counters["stats"]["unique_graphs"]:
+        raise AssertionError("torch.compile compiled nothing")
     return out
 
 

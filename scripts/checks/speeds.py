@@ -5,6 +5,8 @@ import shutil
 import subprocess
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import backbones
@@ -13,20 +15,22 @@ import embed_host
 import feed
 import numpy as np
 import psutil
+import race
 import search
 import torch
 import train
 
 from checks import Bench, Missed, Skipped
-from checks.runs import SMALL_NETWORK
+from checks.runs import SMALL_NETWORK, timm_network
 from ttn_fast.apps.profile.trials import seconds_per_call
 from ttn_fast.config.settings import FeedSettings, ModelSettings
-from ttn_fast.data.decoders import NAMES, missing
+from ttn_fast.data.decoders import NAMES, choose_decoder, missing
 from ttn_fast.data.loaders import choose_loader
 from ttn_fast.data.sampler import Sampler, split
 from ttn_fast.errors import is_installed
 from ttn_fast.text.targets import Targets
 from ttn_fast.utils.devices import DTYPES, choose_precision
+from ttn_fast.utils.parallel import thread_count
 
 _TIMES_STOCK = 3  # at least, for a loader that decodes every batch
 _NVJPEG_BACKEND_HARDWARE = 3
@@ -55,7 +59,8 @@ def loader_speed(bench: Bench) -> dict[str, Any]:
 
 
 def host(bench: Bench) -> dict[str, Any]:
-    return feed.measure(bench.targets, bench.device, 1, feed.Course(1000, 21, 2) if bench.is_small else feed.Course())
+    course = feed.Course(1000, 21, 2, hidden=8) if bench.is_small else feed.Course()
+    return feed.measure(bench.targets, bench.device, 1, course)
 
 
 def training_128(bench: Bench) -> dict[str, Any]:
@@ -64,6 +69,25 @@ def training_128(bench: Bench) -> dict[str, Any]:
 
 def training_1024(bench: Bench) -> dict[str, Any]:
     return _training(bench, train.Course(4, 1, 1, 1) if bench.is_small else train.LARGE_BATCH)
+
+
+def training_resnet(bench: Bench) -> dict[str, Any]:
+    result = _beside_timm(bench, "ResNet", compiled=False)
+    if _has_real_speeds(bench) and (ratio := result["ratios"]["timm"]["median"]) < 1:
+        raise Missed(f"it has {ratio:.2f} of the speed of timm's own set-up", result)
+    return result
+
+
+def training_resnet_compiled(bench: Bench) -> dict[str, Any]:
+    return _beside_timm(bench, "ResNet", compiled=True)
+
+
+def training_vit(bench: Bench) -> dict[str, Any]:
+    return _beside_timm(bench, "ViT", compiled=False)
+
+
+def training_vit_compiled(bench: Bench) -> dict[str, Any]:
+    return _beside_timm(bench, "ViT", compiled=True)
 
 
 def search_speed(bench: Bench) -> dict[str, Any]:
@@ -112,13 +136,35 @@ def _backbone(bench: Bench, name: str) -> dict[str, Any]:
 
 
 def _training(bench: Bench, course: train.Course) -> dict[str, Any]:
-    result = train.compare(bench.targets, bench.device, 1, course, train.gpu_contenders)
+    field = partial(train.gpu_contenders, **SMALL_NETWORK if bench.is_small else {})
+    result = train.compare(bench.targets, bench.device, 1, course, field)
     speeds = {name: measures["speed"]["median"] for name, measures in result["results"].items()}
     stock = speeds.pop("stock PyTorch with AMP")
     result["from_jpeg"] = max(speed for name, speed in speeds.items() if "resident" not in name) / stock
-    if bench.device.type == "cuda" and not bench.is_small and result["from_jpeg"] < _TIMES_STOCK:
+    if _has_real_speeds(bench) and result["from_jpeg"] < _TIMES_STOCK:
         raise Missed(f"from JPEG it is {result['from_jpeg']:.1f} times stock PyTorch, not {_TIMES_STOCK}", result)
     return result
+
+
+def _beside_timm(bench: Bench, kind: str, compiled: bool) -> dict[str, Any]:
+    """Both sides decode every batch. Ours is a CUDA graph unless both are compiled."""
+    (backbone, side), loader = timm_network(bench, kind), choose_decoder("auto", bench.device, may_mix=True)[1]
+    settings = train.timm_settings(backbone, side) | {"feed.loader": loader, "train.compile": compiled}
+
+    def field(targets: Path, files: Path, device: torch.device, course: train.Course) -> race.Contenders:
+        return {
+            race.OURS: race.apart(train.ours, targets, device, course, settings),
+            "timm": race.apart(train.timm_peer, files, device, course, thread_count(), backbone, side, compiled),
+        }
+
+    course = train.Course(2, 1, 1, 1) if bench.is_small else train.ON_A_GPU
+    result = train.compare(bench.targets, bench.device, 1, course, field)
+    del result["work"]  # CaffeNet's
+    return result | {"backbone": backbone, "crop_size": side, "batch_size": course.batch_size, "loader": loader}
+
+
+def _has_real_speeds(bench: Bench) -> bool:
+    return bench.device.type == "cuda" and not bench.is_small
 
 
 @contextmanager
