@@ -30,6 +30,7 @@ LONGEST = [
     "test_bias_relu_pool_lrn.py",
     "test_profile.py",
     "test_commands.py",
+    "test_timm_net.py",
     "test_export.py",
     "test_vectors.py",
     "test_queries.py",
@@ -40,6 +41,8 @@ LONGEST = [
     "test_interface.py",
     "test_full_disk.py",
     "test_selftest.py",
+    "test_cuda_graph.py",
+    "test_limits.py",
 ]
 
 gc.set_threshold(50_000)  # imports and Numba's compiler make millions of objects that stay
@@ -60,6 +63,14 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_collection_finish():
+    gc.freeze()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def frozen_survivors():
+    """A profile's trials and a graph's capture each collect garbage, which would visit all that has been imported."""
+    yield
+    gc.collect()
     gc.freeze()
 
 
@@ -119,10 +130,13 @@ def pretrained(source, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def host_gpu(tmp_path_factory):
+def host_gpu(tmp_path_factory, request):
+    """The workers share what they build."""
     if platform.system() != "Linux" or not shutil.which("g++"):
         pytest.skip("the CUDA sources are built for the host with g++ on Linux")
-    yield (gpu := HostGpu(tmp_path_factory.mktemp("host_gpu")))
+    own = tmp_path_factory.getbasetemp()
+    (folder := (own.parent if hasattr(request.config, "workerinput") else own) / "host_gpu").mkdir(exist_ok=True)
+    yield (gpu := HostGpu(folder))
     gpu.close()
 
 

@@ -9,9 +9,7 @@ import sys
 import torch
 
 _SERVER = multiprocessing.get_context("forkserver")
-_SERVER.set_forkserver_preload(
-    ["torch._dynamo", "torch.distributed.run", "ttn_fast.cli", "ttn_fast.index.build", "ttn_fast.train.run"]
-)
+_SERVER.set_forkserver_preload(["tests.preloaded"])
 
 
 class Forked(_SERVER.Process):

@@ -79,8 +79,10 @@ class HostGpu:
             table = ", ".join(f'{{"{name}", launcher({name})}}' for name in variants(source))
             # The namespace gives shared arrays internal linkage, without which ASan does not guard them.
             code = f'#include "shim.h"\nnamespace {{\n{self._source_code(source)}\n}}\n#include "server.h"\n'
-            command = [*_COMPILER.split(), "-I", Path(__file__).parent, "-xc++", "-", "-o", program]
+            own = program.with_suffix(f".{os.getpid()}")  # another worker may be building it too
+            command = [*_COMPILER.split(), "-I", Path(__file__).parent, "-xc++", "-", "-o", own]
             subprocess.run(command, input=f"{code}int main() {{ serve({{{table}}}); }}".encode(), check=True)
+            own.replace(program)
         options = {"ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0:redzone=512"}
         pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
         return subprocess.Popen([program], env=os.environ | options, **pipes)
