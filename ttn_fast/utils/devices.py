@@ -12,6 +12,7 @@ import psutil
 import torch
 
 from ttn_fast.errors import InputError, extra_command
+from ttn_fast.utils.log import counted
 from ttn_fast.utils.parallel import launcher_number, local_process_count, thread_limit
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -45,7 +46,7 @@ def choose_device(name: str | torch.device = "auto") -> torch.device:
 def describe_device(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
-    return f"{_cpu_info().get('model name') or platform.machine()}, {torch.get_num_threads()} threads"
+    return f"{_cpu_info().get('model name') or platform.machine()}, {counted(torch.get_num_threads(), 'thread')}"
 
 
 def choose_precision(name: str, device: torch.device) -> tuple[str, str]:
