@@ -94,7 +94,7 @@ def test_a_comparison_has_the_settings_that_differ_the_figures_and_the_curves(co
     assert compared["runs"][0]["held_out"]["loss"] == summary["held_out_loss"]
     assert compared["runs"][2]["verdict"].startswith("Training is unfinished")
     assert "no picture was held out" in compared["runs"][3]["verdict"]
-    assert "they had other targets" in text(page, "#caveats")
+    assert all(why in text(page, "#caveats") for why in ("they had other targets", "mixup raises them"))
     (losses,) = page.css('svg[aria-label^="Training loss"]')
     assert len({line.attributes["class"] for line in losses.css("polyline")}) == 4
 

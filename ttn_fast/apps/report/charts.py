@@ -71,7 +71,7 @@ def overlaid(trainings: Sequence[Training]) -> list[Chart]:
     recall, loss, chance = "held_out_recall", "held_out_loss", _levels(runs, "chance_recall", "chance")
     charts = [
         _chart("Held-out recall at 10", lines(recall), chance, _kept(runs, recall), is_share=True),
-        _chart("The same by time", lines(recall, "seconds"), chance, x_label="seconds of training", is_share=True),
+        _chart("Recall at 10 by time", lines(recall, "seconds"), chance, x_label="seconds of training", is_share=True),
         _chart(
             "Held-out loss", lines(loss), _levels(runs, "baseline_loss", _GUESS), _kept(runs, loss), from_zero=False
         ),

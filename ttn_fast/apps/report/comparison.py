@@ -13,6 +13,7 @@ from ttn_fast.apps.report.verdict import HeldOut, Verdict, chose_the_weights, ju
 from ttn_fast.config.settings import ModelSettings
 from ttn_fast.errors import InputError
 from ttn_fast.utils.files import PathLike
+from ttn_fast.utils.log import counted
 
 MOST_RUNS = 10  # as many as the charts have colours
 _Z = 1.96  # standard errors, for 95%
@@ -54,17 +55,18 @@ def winner(runs: Sequence[Training]) -> Verdict:
     (best, next_best), images = (run.summary["held_out_recall"] for run in (first, second)), _held_out_count(first)
     among = "" if len(peers) == len(runs) else f" among {_listed(peers)}"
     figures = (
-        f"on the same {images:,} held-out pictures, recall at 10 is {percent(best)} for {first.name} and "
-        f"{percent(next_best)} for {second.name}{', the next best' * (len(peers) > 2)}, "
-        f"where chance gives {percent(first.summary['chance_recall'])}"
+        f"on the same {counted(images, 'held-out picture')}, where chance gives a recall at 10 of "
+        f"{percent(first.summary['chance_recall'])}, {first.name} reaches {percent(best)} and "
+        f"{'the runner-up, ' * (len(peers) > 2)}{second.name}{',' * (len(peers) > 2)} {percent(next_best)}"
     )
     if any(chose_the_weights(run) > 1 for run in peers):
         caveats += ("The held-out pictures also chose the weights that were kept, which flatters those runs a little.",)
-    if best - next_best > _Z * math.sqrt(
-        (best * (1 - best) + next_best * (1 - next_best)) / first.summary["articles_held_out"]
-    ):
+    variance = (best * (1 - best) + next_best * (1 - next_best)) / first.summary["articles_held_out"]
+    if best - next_best > _Z * math.sqrt(variance):
         return Verdict("worked", f"{first.name} did best{among}", figures, caveats)
-    return Verdict("unknown", f"No run is clearly best{among}", f"{figures}; luck could explain the gap", caveats)
+    return Verdict(
+        "unknown", f"No run is clearly best{among}", f"{figures}, which is too close to tell from luck", caveats
+    )
 
 
 def row(run: Training) -> dict[str, Any]:
@@ -76,11 +78,13 @@ def row(run: Training) -> dict[str, Any]:
 
 def _not_comparable(runs: Sequence[Training]) -> Iterator[str]:
     scored = [run for run in runs if run.summary.get("held_out_loss") is not None]
+    logged = [run for run in runs if run.log]
     timed = [run for run in runs if run.summary.get("device")]
     checks: list[tuple[Sequence[Training], Callable[[Training], Hashable], str]] = [
         (scored, _held_out_pictures, "Recall and loss are not comparable between {}: they held out other pictures."),
         (scored, lambda run: run.inputs["targets"], "Losses are not comparable between {}: they had other targets."),
         (scored, _is_kl, "Losses are not comparable between {}: they used other loss functions."),
+        (logged, _has_mixup, "Training losses are not comparable between {}: mixup raises them."),
         (timed, _machine, "Speeds are not comparable between {}: they ran on other devices or numbers of processes."),
     ]
     for among, key, sentence in checks:
@@ -108,6 +112,10 @@ def _held_out_count(run: Training) -> int:
 def _is_kl(run: Training) -> bool:
     """With `joint`, the logged loss is still the topics' sigmoid cross-entropy."""
     return run.settings["train.loss"] == "kl"
+
+
+def _has_mixup(run: Training) -> bool:
+    return run.settings["train.mixup"]
 
 
 def _machine(run: Training) -> Hashable:

@@ -8,6 +8,7 @@ from scipy.stats import binomtest
 from ttn_fast.apps.report.training import Training
 from ttn_fast.config.recipes import IMAGES_FOR_PAPER
 from ttn_fast.config.settings import ModelSettings
+from ttn_fast.utils.log import counted
 
 Outcome = Literal["worked", "partly", "failed", "unknown"]
 
@@ -48,9 +49,9 @@ class HeldOut(NamedTuple):
         return binomtest(round(self.recall * self.articles), self.articles, *against)
 
     def in_words(self) -> str:
-        pictures = _counted(self.images, "held-out picture") if self.images else "its held-out pictures"
+        pictures = counted(self.images, "held-out picture") if self.images else "its held-out pictures"
         if self.articles and self.articles != self.images:
-            pictures += f" of {_counted(self.articles, 'article')}"
+            pictures += f" of {counted(self.articles, 'article')}"
         loss = f"the loss is {self.loss:.4g}"
         if self.recall is None or self.chance_recall is None:
             return f"on {pictures}, {loss}"
@@ -75,11 +76,7 @@ class Verdict(NamedTuple):
 
 
 def percent(share: float) -> str:
-    return f"{share:.0%}" if share >= 0.1 or not share else f"{share:.1%}"
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"{share:.0%}" if round(share, 3) >= 0.1 or not share else f"{share:.1%}"
 
 
 def judge(training: Training) -> Verdict:
