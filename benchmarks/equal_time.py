@@ -1,10 +1,10 @@
 """Which network and which loss learn most in the same time?
 
-    python benchmarks/equal_time.py TRAIN.csv TEST.csv VOC --work DIR [--seconds 120] [--out FILE]
+    python benchmarks/equal_time.py TRAIN.csv TEST.csv VOC --work DIR [--steps 600] [--out FILE]
 
-Each entrant is the recipe `small` with a change. Its pace is timed first, and it then trains for the steps that fit in
-the time, so that its schedule ends with them. All are scored by recall on TEST and by an SVM on VOC's pool5. The two
-with the highest sum of those run with two more seeds.
+Each entrant is the recipe `small` with a change. The time is what the CaffeNet takes for --steps. Every network's pace
+is timed, and it trains for the steps that fit, so that its schedule ends with them. All are scored by recall on TEST
+and by an SVM on VOC's pool5. The two with the highest sum of those run with two more seeds.
 """
 
 import argparse
@@ -22,16 +22,15 @@ import ttn_fast
 from ttn_fast.config.recipes import SMALL
 from ttn_fast.utils.devices import choose_precision, describe_device
 
-_SCRATCH = {"model.pretrained": False}
+_SMALL_TIMM = {"model.pretrained": False, "model.image_size": 112, "model.crop_size": 96}
 ENTRANTS: dict[str, dict[str, Any]] = {
-    "CaffeNet, sigmoid and joint": {"train.loss": "sigmoid"},
-    "CaffeNet, KL and joint": {"train.loss": "kl"},
+    "CaffeNet, sigmoid": {"train.loss": "sigmoid"},
+    "CaffeNet, kl": {"train.loss": "kl"},
     "CaffeNet, joint": {"train.loss": "joint"},
-    "CaffeNet, sigmoid": {"train.loss": "sigmoid", "model.joint": 0},
-    "CaffeNet, KL": {"train.loss": "kl", "model.joint": 0},
-    "ResNet-18": _SCRATCH | {"model.backbone": "resnet18"},
+    "test_resnet": _SMALL_TIMM | {"model.backbone": "test_resnet"},
+    "lcnet_050": _SMALL_TIMM | {"model.backbone": "lcnet_050"},
 }
-_TIMED = {"train.steps": 30, "train.log_every": 5}  # the pace is the median of the lines, so it leaves the start out
+_TIMED = {"train.steps": 45, "train.log_every": 5}  # the pace is the median of the lines, so it leaves the start out
 
 
 @dataclass(frozen=True)
@@ -39,18 +38,19 @@ class Contest:
     test: Path
     voc: Path
     work: Path
-    seconds: float
+    caffenet_steps: int
 
     def pace(self, entrant: str) -> float:
-        """Images a second."""
-        if not (file := self.work / f"{entrant}.json").exists():
+        """Images a second. A network's losses cost the same, so it is timed once."""
+        if not (file := self.work / f"{entrant.partition(',')[0]}.json").exists():
             with TemporaryDirectory() as out:
                 timed = race.apart(ttn_fast.train_model, self.work / "targets", out, **self._options(entrant, _TIMED))()
             file.write_text(json.dumps(timed["images_per_second"]))
         return json.loads(file.read_text())
 
     def steps(self, entrant: str) -> int:
-        return round(self.seconds * self.pace(entrant) / SMALL.train.batch_size)
+        share = 1 if entrant.startswith("CaffeNet") else self.pace(entrant) / self.pace(next(iter(ENTRANTS)))
+        return round(share * self.caffenet_steps)
 
     def scores(self, entrant: str, seed: int) -> dict[str, float]:
         model, options = self.work / f"{entrant}-{seed}", self._options(entrant, {"train.steps": self.steps(entrant)})
@@ -60,9 +60,7 @@ class Contest:
             return ttn_fast.evaluate_pairs(model, self.test, layer=layer, device="cpu")["text_to_image"]["recall_at_10"]
 
         voc = ttn_fast.evaluate_voc_svm(model, self.voc, layers="pool5", cache=self.work / "cache", device="cpu")
-        figures = {"topics": recall("prob"), "map": voc["map"]["pool5"]}
-        if ENTRANTS[entrant].get("model.joint") != 0:
-            figures["joint"] = recall("joint")
+        figures = {"joint": recall("joint"), "topics": recall("prob"), "map": voc["map"]["pool5"]}
         return {name: round(figure, 1) for name, figure in figures.items()}
 
     def _options(self, entrant: str, settings: dict[str, Any]) -> dict[str, Any]:
@@ -70,21 +68,21 @@ class Contest:
 
 
 def merit(scores: dict[str, float]) -> float:
-    return scores.get("joint", scores["topics"]) + scores["map"]
+    return scores["joint"] + scores["map"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     for name in ("train", "test", "voc"):
         parser.add_argument(name, type=Path)
-    parser.add_argument("--seconds", type=float, default=120)
+    parser.add_argument("--steps", type=int, default=600)
     parser.add_argument("--work", type=Path, required=True, help="keeps the runs, so the same command resumes")
     parser.add_argument("--out", type=Path, help="add the result to this record")
     given = parser.parse_args()
 
     ttn_fast.ingest(given.train, given.work / "corpus")
     ttn_fast.fit_topics(given.work / "corpus", given.work / "targets", recipe="small")
-    contest, cpu = Contest(given.test, given.voc, given.work, given.seconds), torch.device("cpu")
+    contest, cpu = Contest(given.test, given.voc, given.work, given.steps), torch.device("cpu")
     results: dict[str, Any] = {
         name: {"settings": settings, "images_per_second": round(contest.pace(name), 1), "steps": contest.steps(name)}
         for name, settings in ENTRANTS.items()
@@ -94,7 +92,8 @@ def main() -> None:
     for name in sorted(results, key=lambda name: -merit(results[name]["seeds"][0]))[:2]:
         results[name]["seeds"] += [contest.scores(name, seed) for seed in (1, 2)]
     machine = {"hardware": describe_device(cpu), "precision": choose_precision("auto", cpu)[0]}
-    add_to_record(given.out, f"{given.seconds:g} s", machine | {"entrants": results})
+    seconds = round(given.steps * SMALL.train.batch_size / contest.pace(next(iter(ENTRANTS))))
+    add_to_record(given.out, f"{given.steps} steps", machine | {"seconds": seconds, "entrants": results})
 
 
 if __name__ == "__main__":

@@ -84,7 +84,7 @@ SMALL = Recipe(
     feed=FeedSettings(held_out="auto"),
     model=ModelSettings(
         backbone="caffenet-bn",
-        channels=(48, 96, 128, 128, 128),
+        channels=(48, 96, 128, 128, 384),
         hidden=512,
         dropout=0.3,
         image_size=128,

@@ -21,7 +21,8 @@ _ARTICLES_TO_SEE = 200_000  # topics.passes=auto reads about this many
 
 
 def fit_lda(words: list[str], articles: Spill, settings: TopicSettings, seed: int) -> LdaEncoder:
-    alpha = 1 / settings.count if settings.alpha == "auto" else float(settings.alpha)
+    count = settings.count_for(len(articles.lengths))
+    alpha = 1 / count if settings.alpha == "auto" else float(settings.alpha)
     # Online updates assume a shuffled corpus, and real ones are sorted.
     order = np.random.RandomState(seed).permutation(np.flatnonzero(articles.lengths))
     passes = min(max(_ARTICLES_TO_SEE // len(order), 2), 20) if settings.passes == "auto" else settings.passes
@@ -34,7 +35,7 @@ def fit_lda(words: list[str], articles: Spill, settings: TopicSettings, seed: in
             gamma, topic_factors, word_factors = infer(counts, weights, alpha)
             by_word = sparse.csc_array((word_factors, counts.words, counts.starts), (len(words), len(chunk)))
             progress.advance(len(chunk))
-            evidence = _by_topics(lambda some: (by_word @ topic_factors[:, some].astype(np.float64)).T, settings.count)
+            evidence = _by_topics(lambda some: (by_word @ topic_factors[:, some].astype(np.float64)).T, count)
             return gamma.astype(np.float64), evidence * weights.T
 
         def do_mstep(self, rho: float, other: LdaState, extra_pass: bool = False) -> None:
@@ -43,11 +44,11 @@ def fit_lda(words: list[str], articles: Spill, settings: TopicSettings, seed: in
             self.num_updates += 0 if extra_pass else other.numdocs
 
     options: dict[str, Any] = {"alpha": alpha, "eval_every": None, "random_state": seed, "dtype": np.float64}
-    lda = Lda(num_topics=settings.count, id2word=dict(enumerate(words)), **options)
+    lda = Lda(num_topics=count, id2word=dict(enumerate(words)), **options)
     if settings.start == "nmf":
         sample = order[:_NMF_ARTICLES]
         sample = sample[: np.searchsorted(np.cumsum(articles.lengths[sample]), _NMF_WORDS) + 1]
-        start = topic_counts(articles.take(sample).counted(), len(words), settings.count, seed)
+        start = topic_counts(articles.take(sample).counted(), len(words), count, seed)
         lda.state.sstats = 0.1 * lda.state.sstats + start * (len(order) / len(sample))
         lda.offset = 2.0  # at the default of 1, the first update would replace the start outright
     with Progress("topics", passes * len(order)) as progress:

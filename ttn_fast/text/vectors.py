@@ -38,7 +38,7 @@ def fit_vectors(
     words: list[str], articles: Spill, settings: TopicSettings, seed: int, scratch: Path | None
 ) -> VectorEncoder:
     counts = sum(np.bincount(batch.words, minlength=len(words)) for batch in articles.batches())
-    passes, size = _passes(settings, int(articles.lengths.sum())), settings.count
+    passes, size = _passes(settings, int(articles.lengths.sum())), settings.count_for(len(articles.lengths))
     uncentred = np.asarray(counts), np.zeros(size, np.float32), np.eye(size, dtype=np.float32)
     # gensim's threads race for the weights, so only one gives the same result twice.
     options: dict[str, Any] = {"vector_size": size, "epochs": passes, "seed": seed, "workers": 1, "min_count": 1}

@@ -167,7 +167,7 @@ class TopicTrainer(Trainer):
 
     def evaluate(self, task: Task) -> dict[str, float]:
         figures = super().evaluate(task)
-        if self.best:
+        if self.best and figures:
             self.best.offer(int(self.network.step), self.weights(), figures)
         return figures
 

@@ -91,6 +91,8 @@ class TopicTask:
         batches = with_targets(self._held_out_loader, self._held_out_batches(), self.targets, self.device)
         own = [self._outputs(network, samples, images) for samples, images in batches]
         ids, logits, vectors, joint_losses = map(torch.cat, zip(*self.context.gathered(own), strict=True))
+        if not (logits.isfinite().all() and vectors.isfinite().all()):
+            return {}  # the next loss or checkpoint says that it has diverged
         targets = self.targets.of_images(ids.numpy())
         _, firsts, owners = np.unique(self.targets.corpus.article_of_image[ids], return_index=True, return_inverse=True)
         figures = loss_figures(network.loss, logits, torch.from_numpy(targets), owners, self.guess, self.calibrates)
