@@ -78,10 +78,14 @@ def test_the_readme_runs(ttn, source, tmp_path, monkeypatch):
 
 
 def test_the_python_page_runs(work, tmp_path, monkeypatch):
+    """Without the examples whose libraries take seconds to import."""
     monkeypatch.chdir(tmp_path)
     shutil.copytree(work, "out")
     picture(tmp_path / "photo.jpg")
-    exec("".join(fenced(ROOT / "docs/python.md", "python")), python := {})
+    examples = fenced(ROOT / "docs/python.md", "python")
+    exec("".join(each for each in examples if not each.startswith(("import timm", "import datasets"))), python := {})
+    assert python["found"].tolist() == python["searcher"].nearest(python["queries"], layer="joint")[1].tolist()
+    assert ttn_fast.load("own-model").embed_images("photo.jpg").shape == python["images"].shape
     assert python["indices"].tolist() == [[0]]
     assert python["loss"].isfinite()
 
