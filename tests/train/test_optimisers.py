@@ -9,7 +9,7 @@ import ttn_fast
 from ttn_fast.config.recipes import PAPER, SMALL
 from ttn_fast.models.factory import new_network
 from ttn_fast.train import optimisers
-from ttn_fast.train.optimisers import ApexSgd, CaffeSgd, Muon
+from ttn_fast.train.optimisers import AdamW, ApexSgd, CaffeSgd, Muon
 from ttn_fast.train.trainer import Trainer
 
 RECIPE, CPU = SMALL.changed(TINY), torch.device("cpu")
@@ -52,6 +52,22 @@ def test_muon_against_its_definition_on_singular_values():
         torch.testing.assert_close(ours.get_parameter(name), expected.float(), atol=1e-6, rtol=0)
 
 
+def test_adamw_is_torchs_with_no_decay_of_biases_and_norms():
+    theirs, ours = network(), AdamW(network(), RECIPE.train, torch.bfloat16)
+    matrices, others = ([each for each in theirs.parameters() if (each.ndim > 1) == decays] for decays in (True, False))
+    groups = [{"params": matrices, "weight_decay": RECIPE.train.weight_decay}, {"params": others, "weight_decay": 0}]
+    stock = torch.optim.AdamW(groups, foreach=False)
+    for rate in (0.02, 0.01, 0.003):
+        for weight in theirs.parameters():
+            weight.grad = torch.randn_like(weight)
+        for group in stock.param_groups:
+            group["lr"] = rate
+        ours.update({name: weight.grad for name, weight in theirs.named_parameters()}, torch.tensor(rate))
+        stock.step()
+    torch.testing.assert_close(ours.weights, {name: weight.data for name, weight in theirs.named_parameters()})
+    assert ours.copies["fc6.weight"].equal(ours.weights["fc6.weight"].bfloat16())
+
+
 @pytest.mark.parametrize(("kind", "decay"), [(Muon, 25), (CaffeSgd, 0)])
 def test_a_dead_unit_fades_to_zero_and_never_to_subnormals(kind, decay):
     settings = RECIPE.changed({"train.momentum": 0.6, "train.weight_decay": decay}).train
@@ -65,7 +81,7 @@ def test_a_dead_unit_fades_to_zero_and_never_to_subnormals(kind, decay):
     assert not faded[0].any()
 
 
-@pytest.mark.parametrize("optimizer", ["sgd", "muon", "apex", "sgd on the CUDA kernel"])
+@pytest.mark.parametrize("optimizer", ["sgd", "muon", "adamw", "apex", "sgd on the CUDA kernel"])
 def test_an_fp16_overflow_skips_the_whole_update_and_halves_the_scale(request, monkeypatch, optimizer):
     monkeypatch.setattr(optimisers, "fused_sgd", lambda device: torch.optim.SGD)
     if "CUDA" in optimizer:
@@ -87,7 +103,7 @@ def test_an_fp16_overflow_skips_the_whole_update_and_halves_the_scale(request, m
     assert trainer.state_dict()["loss_scale"] == 2.0**39
 
 
-@pytest.mark.parametrize("kind", [CaffeSgd, Muon, ApexSgd])
+@pytest.mark.parametrize("kind", [CaffeSgd, Muon, AdamW, ApexSgd])
 def test_the_loss_scale_changes_nothing_that_is_learned(monkeypatch, kind):
     monkeypatch.setattr(optimisers, "fused_sgd", lambda device: torch.optim.SGD)
     plain, scaled = (kind(network(), RECIPE.train, torch.float32) for _ in range(2))

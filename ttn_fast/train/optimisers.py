@@ -3,6 +3,7 @@
 Each update writes its copy as it goes, so no step casts a weight, and gradients arrive in the lower precision.
 """
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
@@ -19,6 +20,7 @@ from ttn_fast.models.network import Network
 HOW_TO_BUILD_APEX = (
     "`APEX_CPP_EXT=1 APEX_CUDA_EXT=1 pip install --no-build-isolation .` in a clone of https://github.com/NVIDIA/apex"
 )
+_STEPS, _LINEAR, _CUBIC, _QUINTIC = 3, 3.4445, -4.7750, 2.0315  # of Muon's Newton–Schulz polynomial
 _DECAYING_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.MultiheadAttention)
 
 
@@ -210,11 +212,24 @@ def _as_matrix(weight: Tensor) -> Tensor:
 
 
 def _orthogonalised(matrix: Tensor, dtype: torch.dtype) -> Tensor:
-    """Three Newton–Schulz steps, which bring the larger singular values near 1."""
+    """A few Newton–Schulz steps, which bring the larger singular values near 1."""
     tall = matrix.shape[0] > matrix.shape[1]
     x = (matrix / (matrix.norm() + 1e-7)).to(dtype)
     x = x.T if tall else x
-    for _ in range(3):
-        gram = x @ x.T
-        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.7750, alpha=2.0315), x, beta=3.4445)
+    if dtype == torch.float32 and x.shape[1] >= 2 * len(x):
+        x = _all_steps(x @ x.T) @ x
+    else:
+        for _ in range(_STEPS):
+            gram = x @ x.T
+            x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=_CUBIC, alpha=_QUINTIC), x, beta=_LINEAR)
     return x.T if tall else x
+
+
+def _all_steps(gram: Tensor) -> Tensor:
+    """The steps as one matrix, from small products alone. It halves a wide filter's cost, but needs float32."""
+    factors: list[Tensor] = []
+    for _ in range(_STEPS):
+        gram = factors[0] @ gram @ factors[0] if factors else gram
+        factors.insert(0, torch.addmm(gram, gram, gram, beta=_CUBIC, alpha=_QUINTIC))
+        factors[0].diagonal().add_(_LINEAR)
+    return functools.reduce(torch.mm, factors)
