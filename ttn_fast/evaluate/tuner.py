@@ -34,7 +34,7 @@ from ttn_fast.utils.parallel import process_count
 
 N = TypeVar("N", bound=Network)
 
-_NOT_APPLICABLE = {"train.mixup", "train.patience"}
+_NOT_APPLICABLE = {"train.mixup", "train.patience", "train.loss", "train.crop_scale", "train.keep"}
 _WEIGHTS = "tuned.safetensors"
 # The settings that named a run's folder in format 1. Never add to them, or stored runs would start again.
 _ALWAYS_IN_DIGEST = {
