@@ -27,6 +27,12 @@ TINY = {
     "train.steps": 4,
     "train.warmup": 2,
 }
+TIMM = TINY | {
+    "model.backbone": "test_resnet",
+    "model.pretrained": False,
+    "model.image_size": 96,
+    "model.crop_size": 80,
+}
 TINY_FLAGS = [f"--set={name}={value}" for name, value in TINY.items()]
 
 

@@ -7,7 +7,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 from PIL import Image
-from tiny import TINY, TINY_FLAGS
+from tiny import TIMM, TINY, TINY_FLAGS
 
 import ttn_fast
 from ttn_fast.apps.profile import layers, sweep, trials
@@ -78,6 +78,14 @@ def test_the_papers_network_is_counted_layer_by_layer(work, monkeypatch):
     assert all(row["backward_ms"] > 0 for row in rows.values())
     multiply_adds = {"conv1": 2 * 55**2 * 96 * 9 * 48, "conv2": 3 * 27**2 * 256 * 25 * 48, "fc6": 3 * 9216 * 4096}
     assert {name: rows[name]["flop"] / 4 for name in multiply_adds} == multiply_adds
+
+
+def test_a_timm_networks_trunk_is_one_stage_with_both_gradients(profile):
+    rows = {row["name"]: row for row in profile(TIMM | {"model.backbone": "test_vit", "train.batch_size": 2})["layers"]}
+    assert list(rows)[-8:] == ["mixup", "features", "pool5", "fc6", "fc7", "prob", "loss", "optimiser"]
+    pictures, patches, width, blocks = 3, 25, 64, 6  # one picture is only mixed in
+    dense = patches * 3 * 16**2 * width + blocks * (patches + 1) * 10 * width**2
+    assert rows["features"]["flop"] == pytest.approx(3 * 2 * pictures * dense, rel=0.1)
 
 
 def test_the_command_writes_its_files_and_its_flags_train(ttn, work, tmp_path):

@@ -10,7 +10,7 @@ from unittest.mock import Mock, call
 
 import pytest
 import torch
-from tiny import TINY
+from tiny import TIMM, TINY
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -84,10 +84,10 @@ def graphed(*arguments):
 
 
 def trained(make, recipe, dtype):
-    network = new_network(recipe.model, torch.full((6,), 1 / 6), seed=0)
+    network, side = new_network(recipe.model, torch.full((6,), 1 / 6), seed=0), recipe.model.crop_size
     it, chance, losses = make(network, recipe.train, torch.device("cpu"), dtype), torch.Generator().manual_seed(0), []
     for rate in (0.01, 0.01, 0.001, 0.003):
-        images, targets = 50 * torch.randn(4, 3, 67, 67, generator=chance), torch.rand(4, 6, generator=chance)
+        images, targets = 50 * torch.randn(4, 3, side, side, generator=chance), torch.rand(4, 6, generator=chance)
         mixup = [torch.rand((), generator=chance)] if recipe.train.mixup else []
         losses.append(it.step(pack(images).to(dtype), targets, *mixup, learning_rate=rate))
     it.close()
@@ -102,6 +102,14 @@ def test_a_replayed_step_is_the_eager_step(stand_in, recipe, dtype):
     eager = trained(Trainer, recipe.changed(SIZES), dtype)
     replayed = trained(graphed, recipe.changed(SIZES), dtype)
     torch.testing.assert_close(replayed, eager, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("backbone", "optimizer", "dtype"), [("test_resnet", "muon", torch.float16), ("test_vit", "adamw", torch.bfloat16)]
+)
+def test_so_is_a_timm_networks(stand_in, backbone, optimizer, dtype):
+    recipe = SMALL.changed(TIMM | {"model.backbone": backbone, "train.optimizer": optimizer})
+    torch.testing.assert_close(trained(graphed, recipe, dtype), trained(Trainer, recipe, dtype), atol=0, rtol=0)
 
 
 def test_the_dense_layers_are_updated_on_a_side_stream_before_the_convolutions_backward_pass(stand_in):

@@ -115,7 +115,8 @@ def _timed_pass(trainer: TopicTrainer, batch: tuple[Tensor, ...], names: list[st
 
 def _flops(trainer: TopicTrainer, batch: tuple[Tensor, ...]) -> dict[str, int]:
     """Matrix arithmetic in a step. The gradients of a layer's weights and of its input each cost as much as it does."""
-    flops, counted, has_input_gradient = {}, 0, False
+    flops, counted, model = {}, 0, trainer.network.settings
+    has_input_gradient = model.is_timm or model.is_pretrained  # their first stage is the whole trunk
     with FlopCounterMode(display=False) as counter:
         for name, output in trainer.network.stages(batch[0]):
             forward, counted = counter.get_total_flops() - counted, counter.get_total_flops()
