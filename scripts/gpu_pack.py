@@ -2,8 +2,8 @@
 
     python scripts/gpu_pack.py CORPUS --out gpu-kit
 
-That machine has Python, torch, torchvision, CuPy, Numba, NumPy, Pillow and PyArrow. The kit has the wheels of all
-else that training, embedding and profiling import, and as much of CORPUS as fits beside them, with its targets.
+That machine has Python, torch, torchvision, CuPy, Numba, NumPy, SciPy, Pillow and PyArrow. The kit has the wheels of
+all else that training, embedding and profiling import, and as much of CORPUS as fits beside them, with its targets.
 """
 
 import argparse

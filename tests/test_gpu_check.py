@@ -22,7 +22,7 @@ from scripts import gpu_pack
 from ttn_fast.text.targets import Targets
 
 SCRIPTS = Path(__file__).parents[1] / "scripts"
-BARE = ["torch", "torchvision", "numba", "numpy", "pillow", "pyarrow"]  # CuPy is of no use here
+BARE = ["torch", "torchvision", "numba", "numpy", "scipy", "pillow", "pyarrow"]  # CuPy is of no use here
 
 
 def with_requirements(names, extras=("",)):
@@ -91,7 +91,7 @@ def test_every_part_passes_with_only_the_bare_libraries_and_the_kit(record, bare
     assert loaders["hardware_decoder"] == {"is_there": False, "was_used": False}
     assert set(parts["vit_learns"]["measured"]) == {"graphed", "compiled"}
     assert list(parts["training_resnet"]["measured"]["ratios"]) == ["timm"]
-    for module in ("gensim", "ijson", "scipy", "simplejpeg"):
+    for module in ("gensim", "ijson", "simplejpeg"):
         assert subprocess.run([bare_python, "-c", f"import {module}"], env=environment, capture_output=True).returncode
 
 
