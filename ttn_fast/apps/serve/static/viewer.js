@@ -61,14 +61,13 @@ function drawAbout(view, hit) {
   const title = hit.marked.title.join("");
   const folder = hit.time === undefined ? hit.name.split("/").slice(0, -1).join("/") : hit.name;
   const toArticle = (link) => address.linkOver({ article: String(hit.article), picture: undefined }, link);
-  const hasArticle = hit.article !== undefined;
 
   fill($("h2", dialog), ...(title ? withMarks(hit.marked.title) : [!hit.caption && fileName(hit)]));
   fill($(".prose", dialog), ...paragraphs(hit.marked.caption));
   fill(
     $(".actions", dialog),
     action("More like this", { ...chosen, row: String(hit.row) }, "primary"),
-    hasArticle && title && toArticle(element("a", { className: "button" }, "Read the article")),
+    hit.article !== undefined && toArticle(element("a", { className: "button" }, "Read the article")),
   );
   const fullSize = element("a", { href: pictureUrl(hit.row, "large"), target: "_blank", title: "Open it alone" }, fileName(hit));
   fill($("dl", dialog), ...facts({
@@ -76,7 +75,7 @@ function drawAbout(view, hit) {
     File: fullSize,
     Moment: hit.time !== undefined && clock(hit.time),
     [hit.time === undefined ? "Folder" : "Video"]: folder && address.textLink(folder, { ...chosen, folder }),
-    "Article’s file": title && hit.source,
+    "Article’s file": hit.source,
     "Article’s page": linkOut(hit.url),
     Artist: hit.artist,
     Licence: hit.license,
