@@ -28,6 +28,7 @@ from ttn_fast.models.timm_classifier import NORMALISATION, TimmClassifier
 from ttn_fast.storage.checksums import content_hash
 from ttn_fast.storage.output import Plan, open_output
 from ttn_fast.text.text_model import copy_text_model
+from ttn_fast.train.held_out import FIGURES
 from ttn_fast.train.run import RunConfig
 from ttn_fast.train.task import TopicTask
 from ttn_fast.utils.files import PathLike
@@ -39,7 +40,6 @@ Preprocess = Callable[[Batch], Tensor]
 _PICTURES_COMPARED = 4
 _TOLERANCE = 1e-4  # of the largest value. Our fused operators add float32 up in another order
 _WITHOUT_JOINT = {"model.joint": 0, "model.text_encoder": "none"}  # `batches` has no texts to train that head on
-_HELD_OUT = ("held_out_loss", "baseline_loss", "held_out_recall", "chance_recall", "articles_held_out")
 _SAVABLE = (
     "A MODEL holds no code, so its network must come from `ttn_fast.create_network`, `ttn_fast.load` or "
     "`timm.create_model(name, num_classes=K)`, with no option or edit that changes its layers. For an architecture of "
@@ -254,4 +254,4 @@ def _summary(network: Network, config: RunConfig) -> dict[str, Any]:
         )
     summary = {"own_loop": True, "images": len(images), "images_held_out": len(held_out)}
     pretrained = {"pretrained": network.settings.backbone} if network.settings.is_pretrained else {}
-    return summary | {name: figures.get(name) for name in _HELD_OUT} | pretrained
+    return summary | {name: figures.get(name) for name in (*FIGURES, "articles_held_out")} | pretrained

@@ -6,7 +6,7 @@ import torch
 from runs import EVERY_STEP, assert_same_run
 from safetensors.torch import load_file
 from scipy.stats import ttest_1samp
-from tiny import read_jsonl
+from tiny import TINY, read_jsonl
 
 import ttn_fast
 from ttn_fast.api import choose_run
@@ -153,3 +153,17 @@ def test_the_cosine_schedule_is_torchs():
         assert ours.learning_rate_at(step, 10) == pytest.approx(schedule.get_last_lr()[0])
         optimiser.step()
         schedule.step()
+
+
+def test_a_picture_finds_an_unsure_models_articles_by_the_joint_layer(source, work, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("ttn_fast.train.held_out._CONFIDENCES", [0.02])
+    ttn_fast.train_model(work / "targets", tmp_path / "model", settings=TINY, device="cpu")
+    ttn_fast.build_index(tmp_path / "model", work / "corpus", out=tmp_path / "index")
+    picture = source.parent / "images/sea-000.jpg"
+    for folder, measure in (work, "kl"), (tmp_path, "cosine"):
+        searcher = ttn_fast.Searcher(folder / "index")
+        answers = searcher.by_image(picture, find="articles"), searcher.by_row(0, find="articles")
+        assert [answer["measure"] for answer in answers] == [measure] * 2
+        capsys.readouterr()
+        ttn_fast.annotate(folder / "model", picture)
+        assert ("near the corpus's mean" in capsys.readouterr().err) == (measure == "cosine")

@@ -137,7 +137,7 @@ def train_lines(result: dict[str, Any]) -> Iterator[str]:
     if (baseline := result.get("baseline_loss")) is None:
         yield f"Held-out loss: {loss:.3f}."
         return
-    verdict = "better" if loss < baseline else "no better"
+    verdict = "better" if result.get("sure_gain") else "not clearly better" if loss < baseline else "no better"
     yield f"Held-out loss: {loss:.3f}, {verdict} than the {baseline:.3f} of always guessing the mean target."
     if (chance := result["chance_recall"]) < 1:  # or else all the pictures fit into the first ten
         yield (

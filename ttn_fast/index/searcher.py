@@ -25,6 +25,7 @@ from ttn_fast.index.hits import Hits
 from ttn_fast.index.model import new_encoder
 from ttn_fast.index.neighbours import Neighbours
 from ttn_fast.index.queries import TextQuery, TextReader
+from ttn_fast.models.published import is_unsure
 from ttn_fast.storage.artefact import undisturbed
 from ttn_fast.text.text_model import require_text, warn_of_ignored
 from ttn_fast.utils.files import PathLike, as_paths
@@ -132,7 +133,7 @@ class Searcher:
         Example:
             >>> [answer["results"][0]["name"] for answer in searcher.by_images(["a.jpg", "b.jpg"])]
         """
-        scope, layer = self._scope(k, find, folder, exact), self._layer(find, layer)
+        scope, layer = self._scope(k, find, folder, exact), self._layer(find, layer or self._for_pictures(find))
         given = [images] if isinstance(images, str | bytes | os.PathLike) else images
         if not (pictures := [image if isinstance(image, bytes) else as_paths([image])[0] for image in given]):
             return []
@@ -158,7 +159,7 @@ class Searcher:
             >>> searcher.by_row(17, find="articles")["results"]
         """
         scope = self._scope(k, find, folder, exact)
-        layer = self._layer(find, self._layer(of, layer) if of == "articles" else layer)
+        layer = self._layer(find, self._layer(of, layer) if of == "articles" else layer or self._for_pictures(find))
         vectors = self._index.vectors[of, self._layer(of, layer)]
         self._index.rows([row], of)  # raises if there is no such row
         reverse = (of, find) == ("images", "articles")
@@ -266,6 +267,11 @@ class Searcher:
             way_out = f"Embed with --layer {layer}." if find == "images" else "Leave out --layer."
             raise InputError(f"{self._index.path} holds its {find} as {', '.join(held)}, not {layer}{need}. {way_out}")
         return layer or held[0]
+
+    def _for_pictures(self, find: str) -> str | None:
+        """By an unsure model's topics, every picture would find the same articles: those nearest to the mean."""
+        has_joint = find == "articles" and JOINT in self._index.layers_of(find)
+        return JOINT if has_joint and is_unsure(self._index.model.summary) else None
 
     @cached_property
     def _encoder(self) -> Encoder:

@@ -2,7 +2,9 @@
 
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from ttn_fast.config.settings import JOINT, LAYERS, ModelSettings, check_layer
 from ttn_fast.errors import InputError, is_installed
@@ -13,6 +15,10 @@ from ttn_fast.text.text_model import has_text
 from ttn_fast.utils.files import PathLike
 
 WEIGHTS = "model.safetensors"
+UNSURE = (
+    "Little of what the model learned holds for new pictures, so their topics stay near the corpus's mean. "
+    "`--recipe pretrained` needs fewer pictures, and `--set train.keep=last` keeps the memorised topics."
+)
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@.+)?", re.ASCII)
 
 
@@ -85,6 +91,11 @@ def layers(model: Artefact) -> list[str]:
 def text_layers(model: Artefact) -> list[str]:
     """Those that it embeds a text in, the best first."""
     return [JOINT] * (JOINT in layers(model)) + ["prob"] * has_text(model)
+
+
+def is_unsure(summary: Mapping[str, Any]) -> bool:
+    """Whether so little held for held-out pictures that `prob` was drawn most of the way to the corpus's mean."""
+    return (summary.get("confidence") or 1) < 0.5
 
 
 def default_layers(model: Artefact) -> list[str]:

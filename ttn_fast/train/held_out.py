@@ -17,6 +17,7 @@ from ttn_fast.index.backends import backend
 from ttn_fast.models.losses import Loss
 
 RECALL_AT = 10
+FIGURES = ("held_out_loss", "baseline_loss", "sure_gain", "confidence", "held_out_recall", "chance_recall")
 _CONFIDENCES = (1, 0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.1, 0.05, 0.02)  # at 0, all pictures would look alike
 _GROUPS = 32  # of whole articles, whose pictures are not independent. Their spread gives the interval
 

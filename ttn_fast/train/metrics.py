@@ -16,11 +16,11 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from ttn_fast.errors import TrainingError
+from ttn_fast.train.held_out import FIGURES
 from ttn_fast.utils.files import atomic
 from ttn_fast.utils.log import logger
 
 _EVENTS = "tensorboard"
-_HELD_OUT = ("held_out_loss", "baseline_loss", "sure_gain", "confidence", "held_out_recall", "chance_recall")
 _MOST_STEPS_QUEUED = 3  # enough to keep a GPU busy; each holds a batch's memory
 
 
@@ -137,7 +137,7 @@ class Metrics:
         return {
             "kept_step": kept_step,
             "loss": last.get("loss"),
-            **{name: kept.get(name) for name in _HELD_OUT},
+            **{name: kept.get(name) for name in FIGURES},
             "images_per_second": statistics.median(speeds) if speeds else None,
         }
 
