@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from runs import EVERY_STEP, assert_same_run, ended, forked, free_port, ranks, train_arguments, wait_for_training
 from safetensors.torch import load_file
-from tiny import read_jsonl, write_jsonl
+from tiny import TIMM, read_jsonl, write_jsonl
 
 import ttn_fast
 from ttn_fast.config.recipes import LARGE_BATCH, PAPER
@@ -24,6 +24,7 @@ from ttn_fast.train.trainer import Trainer
 ENDLESS = EVERY_STEP | {"train.steps": 10**6, "train.checkpoint_every": 10**6}
 UNEVEN = EVERY_STEP | {"train.batch_size": 6, "train.precision": "fp32", "train.mixup": True, "feed.held_out": 0.1}
 WITH_NORMS = {"model.backbone": "caffenet-bn", "train.learning_rate": 0.01}
+JOINT_ON_TIMM = TIMM | {"model.joint": 8, "train.loss": "joint", "train.batch_size": 6, "train.steps": 1}
 SIZES = [26, 10, 3]
 SEVERAL_RUNS = """
 import json, sys, torch, ttn_fast
@@ -67,13 +68,13 @@ def on_four(source, work, tmp_path_factory):
     for size in SIZES:
         ttn_fast.train_model(**run(f"one-{size}", size))
     ttn_fast.train_model(**run("one-then-four", steps=5))
-    with_norms = [run(name) for name in ("norms-one", "norms-four")]
-    for each in with_norms:
-        each["settings"] |= WITH_NORMS
-    ttn_fast.train_model(**with_norms[0])
+    with_norms = []
+    for name, settings in {"norms": UNEVEN | WITH_NORMS, "joint": UNEVEN | JOINT_ON_TIMM}.items():
+        ttn_fast.train_model(**run(f"{name}-one") | {"settings": settings})
+        with_norms.append(run(f"{name}-four") | {"settings": settings})
     exact = {"recipe": "small", "schedule": "step", "precision": "bf16"}
     ttn_fast.train_model(**run("compiled", steps=1, **exact))  # or all four would compile the same kernels
-    runs = [run(f"four-{size}", size) for size in SIZES] + with_norms[1:]
+    runs = [run(f"four-{size}", size) for size in SIZES] + with_norms
     runs += [run("one-then-four"), run("four-then-one", steps=5), run("too-few", batch_size=3)]
     runs += [run("whole", **exact), run("resumed", steps=5, **exact), run("resumed", **exact)]
     runs += [run("whole", **exact), run("whole", momentum=0.5, **exact)]
@@ -97,6 +98,15 @@ def test_batch_norm_takes_its_statistics_from_all_the_processes(on_four):
     one, four = (load_file(on_four[0] / name / "model.safetensors") for name in ("norms-one", "norms-four"))
     assert one["norms.4.running_var"].ne(1).all()
     torch.testing.assert_close(four, one, rtol=1e-3, atol=1e-5)
+
+
+def test_the_joint_loss_compares_a_timm_networks_pictures_with_the_whole_batchs_texts(on_four):
+    """One step, as on so small a batch each further one multiplies the rounding by about 30."""
+    one, four = (load_file(on_four[0] / name / "model.safetensors") for name in ("joint-one", "joint-four"))
+    start = new_network(PAPER.changed(JOINT_ON_TIMM).model, torch.ones(6), seed=0).state_dict()
+    for name in (name for name in start if name.startswith("timm.")):  # only that loss moves them
+        assert (four[name] - one[name]).double().norm() < 0.05 * (one[name] - start[name]).double().norm() + 1e-6, name
+    torch.testing.assert_close(four, one, rtol=1e-3, atol=1e-4)
 
 
 @pytest.mark.parametrize("name", ["one-then-four", "four-then-one"])

@@ -38,9 +38,9 @@ class TimmNet(Network):
         self._compiled: Callable[[Tensor], Tensor] | None = None
         with self._refusing_size():
             self.timm = timm_architecture(self.architecture, size).to(memory_format=torch.channels_last)
-            with torch.no_grad():
-                _, width = self.timm.eval()(torch.zeros(1, 3, size, size)).shape
         self._check_patches()
+        with self._refusing_size(), torch.no_grad():
+            _, width = self.timm.eval()(torch.zeros(1, 3, size, size)).shape
         self.add_dense_layers(width, outputs)
         self.train()
 
