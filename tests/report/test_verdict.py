@@ -8,7 +8,7 @@ from ttn_fast.apps.report.verdict import judge
 from ttn_fast.config.recipes import SMALL
 
 GOOD = {"steps": 1000, "kept_step": 1000, "images": 2000, "loss": 5.0, "images_held_out": 200, "articles_held_out": 200}
-GOOD |= {"held_out_recall": 0.6, "chance_recall": 0.05, "held_out_loss": 5.2, "baseline_loss": 6.0}
+GOOD |= {"held_out_recall": 0.6, "chance_recall": 0.05, "held_out_loss": 5.2, "baseline_loss": 6.0, "sure_gain": 0.7}
 AT_CHANCE, NO_GAIN = {"held_out_recall": 0.055}, {"held_out_loss": 5.995}
 
 
@@ -42,6 +42,7 @@ def test_the_verdict_is_one_sentence_with_every_figure():
         (AT_CHANCE, (), "partly", "search is no clear gain"),
         (AT_CHANCE | NO_GAIN | {"own_loop": True, "steps": None}, (), "failed", "your loop's own loss"),
         (NO_GAIN, (), "partly", "loss is no clear gain"),
+        ({"sure_gain": 0}, (), "partly", "loss is no clear gain"),  # lower, but within the noise
         (AT_CHANCE | NO_GAIN, (), "failed", "memorised its 2,000 training pictures"),
         (AT_CHANCE | {"held_out_loss": 8}, (5.5, 8), "failed", "`--set train.keep=best`"),
         (AT_CHANCE | {"held_out_loss": 9, "loss": 9}, (), "failed", "`--set train.learning_rate=0.002`"),

@@ -100,7 +100,7 @@ def _chart(
     if not (drawn := [line._replace(points=_thinned(line.points)) for line in lines if line.points]):
         return None
     levels, kept = list(levels), list(kept)
-    xs, ys = zip(*(point[:2] for points in (*(line.points for line in drawn), kept) for point in points), strict=True)
+    xs, ys = zip(*(point for line in drawn for point in line.points), *(point[:2] for point in kept), strict=True)
     ys += tuple(level.value for level in levels)
     x_ticks, y_ticks = ticks(0, max(xs), whole=x_label == "step"), ticks(0 if from_zero else min(ys), max(ys))
     return Chart(title, drawn, levels, kept, x_label, x_ticks, y_ticks, is_share)

@@ -13,7 +13,7 @@ from ttn_fast.utils.log import counted
 Outcome = Literal["worked", "partly", "failed", "unknown"]
 
 _TOO_FEW, _WORTH_A_RUN, _ENOUGH = 20, 50, 100  # held-out articles
-_MARGIN = 0.002  # of the baseline. Fitting `confidence` on the held-out pictures gains a little by luck alone
+_MARGIN = 0.002  # of the baseline. A smaller gain is of no use, however sure
 _MOST_TO_HOLD_OUT = 0.2
 _SIGNIFICANCE = 0.05
 _GOOD_RECALL = 0.5
@@ -113,13 +113,14 @@ def _unfinished(training: Training, held_out: HeldOut) -> Verdict:
 def _from_figures(training: Training, held_out: HeldOut) -> Verdict:
     _, articles, recall, chance, loss, baseline = held_out
     assert articles and recall is not None and chance is not None and loss is not None and baseline is not None
-    finds, predicts = held_out.beats_chance(chose_the_weights(training)), loss < (1 - _MARGIN) * baseline
+    finds, is_lower = held_out.beats_chance(chose_the_weights(training)), loss < (1 - _MARGIN) * baseline
+    predicts = is_lower and training.summary.get("sure_gain") != 0
 
     def verdict(outcome: Outcome, headline: str, advice: str = "", *more: str) -> Verdict:
         rest = "; ".join(filter(None, [held_out.in_words(), advice]))
         return Verdict(outcome, headline, rest, (*more, *_caveats(training, held_out)))
 
-    looks_good, advice = recall > chance and predicts, _what_to_change(training, baseline)
+    looks_good, advice = recall > chance and is_lower, _what_to_change(training, baseline)
     if not finds and (articles <= _TOO_FEW or (looks_good and articles < _ENOUGH)):
         headline = "Too little was held out to tell whether training worked"
         return verdict(
