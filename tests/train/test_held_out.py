@@ -15,7 +15,7 @@ from ttn_fast.config.settings import FeedSettings, TopicSettings, TrainSettings
 from ttn_fast.data.sampler import in_order
 from ttn_fast.models.losses import LOSSES
 from ttn_fast.train import task
-from ttn_fast.train.held_out import loss_figures, recall_figures
+from ttn_fast.train.held_out import BestWeights, loss_figures, recall_figures
 
 
 def test_recall_counts_an_article_by_its_nearest_picture():
@@ -61,6 +61,17 @@ def test_a_gain_that_comes_from_one_article_is_taken_for_luck():
     assert by_one["sure_gain"] == 0 < by_many["sure_gain"]
 
 
+@pytest.mark.parametrize(
+    ("gains", "kept"),
+    [([(2, 1), (5, 4), (3, 2)], 2), ([(5, 3), (4, 2), (2.5, 2)], 2), ([(1, 0), (-1, 0)], 2), ([(1, 0.5), (-1, 0)], 1)],
+)
+def test_later_weights_are_kept_unless_earlier_ones_were_clearly_better(gains, kept):
+    best = BestWeights(weights := {"fc8.weight": torch.ones(1), "fc8.bias": torch.ones(1)}, torch.zeros(1))
+    for step, (gain, sure) in enumerate(gains, 1):
+        best.offer(step, weights, {"baseline_loss": 9, "held_out_loss": 9 - gain, "sure_gain": sure, "confidence": 1})
+    assert best.step == kept
+
+
 def test_softmax_kl_is_torchs():
     logits, targets = torch.randn(8, 5), torch.eye(5)[[0, 1, 2, 3, 4, 0, 1, 2]].lerp(torch.eye(5)[0], 0.3)
     expected = torch.nn.functional.kl_div(logits.log_softmax(1), targets, reduction="batchmean")
@@ -69,13 +80,13 @@ def test_softmax_kl_is_torchs():
 
 @pytest.fixture
 def best_at_step_six(monkeypatch):
-    """Steps 3 and 9 are made to look worse, and the confidence is a half."""
+    """Step 6 is made to look best, and the confidence is a half."""
     real = task.TopicTask.evaluate
     monkeypatch.setattr("ttn_fast.train.held_out._CONFIDENCES", [0.5])
 
     def evaluate(self, network):
         figures = real(self, network)
-        return figures | {"sure_gain": float(network.step == 6)}
+        return figures | {"sure_gain": 10.0 * (int(network.step) == 6)}
 
     monkeypatch.setattr(task.TopicTask, "evaluate", evaluate)
 

@@ -255,7 +255,8 @@ class TrainSettings(Settings):
         most=1,
     )
     keep: Literal["last", "best"] = setting(
-        "last", "The weights that the model gets: the last, or those that did best on the held-out pictures."
+        "last",
+        "The weights that the model gets: the last, or the latest that no others clearly beat on the held-out pictures.",
     )
     precision: Literal["auto", "fp32", "bf16", "fp16"] = setting(
         "auto", "What the network computes in. Weights are kept in fp32."

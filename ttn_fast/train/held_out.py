@@ -3,7 +3,7 @@
 A network that has memorised its pictures is above all too sure of itself on others. So before weights are compared,
 their logits are drawn towards those of the mean target by one factor, the `confidence`. That is temperature scaling
 (Guo et al. 2017), and it folds into fc8. Among a few articles some factor and some step will do well by luck, so both
-are chosen by the gain over guessing that is beyond doubt: the lower end of its 95% interval.
+choices rest on the `sure_gain` over guessing: the lower end of its 95% interval.
 """
 
 import math
@@ -56,7 +56,10 @@ def recall_figures(texts_AD: np.ndarray, images_ND: np.ndarray, owners_N: np.nda
 
 
 class BestWeights:
-    """A copy of the weights with the highest `sure_gain` so far, the latest of equals. Checkpoints hold its `state`."""
+    """A copy of the latest weights whose gain reaches the highest `sure_gain` so far. Checkpoints hold its `state`.
+
+    Where the held-out pictures cannot tell two apart, the later know the corpus's own better, and users search those.
+    """
 
     def __init__(self, weights: dict[str, Tensor], guess_K: Tensor) -> None:
         self.weights, self._guess_K = {name: weight.clone() for name, weight in weights.items()}, guess_K
@@ -69,10 +72,10 @@ class BestWeights:
         }
 
     def offer(self, step: int, weights: dict[str, Tensor], figures: dict[str, float]) -> None:
-        if not figures["sure_gain"] >= self._gain:
+        if max(figures["baseline_loss"] - figures["held_out_loss"], 0) < self._gain:
             return
         self.step.fill_(step)
-        self._gain.fill_(figures["sure_gain"])
+        self._gain.clamp_(min=figures["sure_gain"])
         for name, kept in self.weights.items():
             kept.copy_(weights[name])
         self.weights["fc8.weight"].mul_(figures["confidence"])
