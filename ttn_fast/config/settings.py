@@ -256,7 +256,7 @@ class TrainSettings(Settings):
     )
     keep: Literal["last", "best"] = setting(
         "last",
-        "The weights that the model gets: the last, or the latest that no others clearly beat on the held-out pictures.",
+        "Which weights the model gets: the last, or the latest that none clearly beat on the held-out pictures.",
     )
     precision: Literal["auto", "fp32", "bf16", "fp16"] = setting(
         "auto", "What the network computes in. Weights are kept in fp32."

@@ -16,7 +16,6 @@ from ttn_fast.models.joint_text import JointText
 from ttn_fast.storage.artefact import Artefact
 from ttn_fast.text.text_model import TextModel
 from ttn_fast.utils.files import PathLike, as_paths
-from ttn_fast.utils.log import logger
 
 if TYPE_CHECKING:
     from ttn_fast.index.encoder import Encoder
@@ -128,8 +127,7 @@ def annotate(model: PathLike, images: PathLike | Iterable[PathLike], *, device: 
     """
     trained, paths = published.open_model(model), as_paths(images)
     text_model = TextModel.of(trained)
-    if published.is_unsure(trained.summary):
-        logger.warning(published.UNSURE)
+    published.warn_if_unsure(trained.summary)
     annotations = [
         {"name": str(path), "topics": text_model.main_topics(prob, 3, words=6), "words": text_model.nearest_words(prob)}
         for path, prob in zip(paths, Model(trained, device, "auto").embed_images(paths), strict=True)

@@ -25,7 +25,7 @@ from ttn_fast.index.hits import Hits
 from ttn_fast.index.model import new_encoder
 from ttn_fast.index.neighbours import Neighbours
 from ttn_fast.index.queries import TextQuery, TextReader
-from ttn_fast.models.published import is_unsure
+from ttn_fast.models.published import confidence
 from ttn_fast.storage.artefact import undisturbed
 from ttn_fast.text.text_model import require_text, warn_of_ignored
 from ttn_fast.utils.files import PathLike, as_paths
@@ -38,6 +38,7 @@ if TYPE_CHECKING:
 
 Answer = dict[str, Any]
 
+_SURE = 0.7  # a confidence
 _BY_LAYER = {"prob": "topics", JOINT: "joint"}
 
 
@@ -269,9 +270,9 @@ class Searcher:
         return layer or held[0]
 
     def _for_pictures(self, find: str) -> str | None:
-        """By an unsure model's topics, every picture would find the same articles: those nearest to the mean."""
+        """By an unsure model's topics, most pictures would find the same articles: those nearest to the mean."""
         has_joint = find == "articles" and JOINT in self._index.layers_of(find)
-        return JOINT if has_joint and is_unsure(self._index.model.summary) else None
+        return JOINT if has_joint and confidence(self._index.model.summary) < _SURE else None
 
     @cached_property
     def _encoder(self) -> Encoder:
@@ -311,7 +312,8 @@ def search(
         text, image: The query: words, or a picture's file. Give one of them.
         k: The number of results. A picture that the index holds several times is one result.
         find: `images` or `articles`.
-        layer: Which of the index's layers a picture is compared in. By default, its first.
+        layer: Which of the index's layers a picture is compared in. By default, its first; but an unsure
+            model finds articles by `joint`.
         by: What a text is matched by: the `words` of captions, titles and articles; the model's `joint` layer; or its
             `topics`, as in the paper. `auto` fuses the words with the model's best layer, as far as the index has them.
         folder: Search only the pictures in this folder, tar or video, or the articles that have one of them.

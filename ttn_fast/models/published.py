@@ -13,12 +13,9 @@ from ttn_fast.models.fetching import HubModel, fetch_model
 from ttn_fast.storage.artefact import MANIFEST, Artefact
 from ttn_fast.text.text_model import has_text
 from ttn_fast.utils.files import PathLike
+from ttn_fast.utils.log import logger
 
 WEIGHTS = "model.safetensors"
-UNSURE = (
-    "Little of what the model learned holds for new pictures, so their topics stay near the corpus's mean. "
-    "`--recipe pretrained` needs fewer pictures, and `--set train.keep=last` keeps the memorised topics."
-)
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@.+)?", re.ASCII)
 
 
@@ -93,9 +90,17 @@ def text_layers(model: Artefact) -> list[str]:
     return [JOINT] * (JOINT in layers(model)) + ["prob"] * has_text(model)
 
 
-def is_unsure(summary: Mapping[str, Any]) -> bool:
-    """Whether so little held for held-out pictures that `prob` was drawn most of the way to the corpus's mean."""
-    return (summary.get("confidence") or 1) < 0.5
+def confidence(summary: Mapping[str, Any]) -> float:
+    """Below 1, `prob` was drawn towards the corpus's mean, as not all that was learned held for held-out pictures."""
+    return summary.get("confidence") or 1
+
+
+def warn_if_unsure(summary: Mapping[str, Any]) -> None:
+    if confidence(summary) <= 0.2:
+        logger.warning(
+            "Little of what the model learned holds for new pictures, so their topics stay near the corpus's mean. "
+            "`--recipe pretrained` needs fewer pictures, and `--set train.keep=last` keeps the memorised topics."
+        )
 
 
 def default_layers(model: Artefact) -> list[str]:

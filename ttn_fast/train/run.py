@@ -25,7 +25,7 @@ from ttn_fast.models.hub import local_fingerprint
 from ttn_fast.models.losses import choose_loss
 from ttn_fast.models.network import Network
 from ttn_fast.models.pretrained import PretrainedNet
-from ttn_fast.models.published import UNSURE, is_unsure
+from ttn_fast.models.published import warn_if_unsure
 from ttn_fast.models.text_tower import choose_text_tower
 from ttn_fast.storage.output import Output, Plan
 from ttn_fast.text.targets import Targets
@@ -293,8 +293,7 @@ class _ModelFolder:
         save_trained_on(self._config.targets.corpus, self._config.images[0], staging)
         summary = {"steps": self._config.steps, **self.metrics.summary(kept_step), **trainer.summary()}
         finished = self.output.publish(self._plan, summary)
-        if is_unsure(summary):
-            logger.warning(UNSURE)
+        warn_if_unsure(summary)
         self.checkpoints.keep_newest(1)  # from which `train.steps` can be raised
         pictures = loader.features if isinstance(loader := trainer.task.loader, FeatureLoader) else None
         remove_unused(self.output.path, list(filter(None, [pictures, passages.tower_vectors if passages else None])))
