@@ -103,7 +103,7 @@ def _attempt(part: Callable[[Bench], Any], bench: Bench, answer: Connection) -> 
     if part not in _FAST:  # so that fp32 runs can be compared, torchrun's too
         os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
     if part in PARTS.values() and bench.device.type == "cpu":
-        _rehearse(keeps_apart=part is speeds.cosine_speed)
+        _rehearse(part)
     try:
         answer.send({"status": "passed", "measured": part(bench)})
     except Skipped as why:
@@ -115,10 +115,13 @@ def _attempt(part: Callable[[Bench], Any], bench: Bench, answer: Connection) -> 
         answer.send({"status": "failed", "why": f"{type(error).__name__}: {error}"})
 
 
-def _rehearse(keeps_apart: bool) -> None:
-    """Where speeds mean nothing, graphs are traced but not built, and one race stands for all in starting processes."""
-    torch.compiler.set_stance(force_backend="eager")
-    if not keeps_apart:
+def _rehearse(part: Callable[[Bench], Any]) -> None:
+    """Speeds mean nothing here. So torch.compile at most traces, and one race stands for all in starting processes."""
+    if part in _FAST:
+        torch.compiler.set_stance("force_eager")
+    else:
+        torch.compiler.set_stance(force_backend="eager")
+    if part is not speeds.cosine_speed:
         race.in_new_process = lambda _, job: pickle.loads(pickle.dumps(job))()
 
 
