@@ -128,7 +128,7 @@ def _fault_of_picture(upload: bytes) -> dict[str, str]:
 
 
 def _list_parameters(request: Request, *known: str) -> dict[str, Any]:
-    given = {"k": 10} | _parameters(request, *known, *_LIST)
+    given: dict[str, Any] = {"k": 10} | _parameters(request, *known, *_LIST)
     shown = Shown(**{name: given.pop(name) for name in given.keys() & Shown._fields})
     return given | {"shown": shown}
 

@@ -54,7 +54,7 @@ class Explainer:
         rows = [hit["row"] for hit in hits]
         texts, in_articles, explained = self._originals.texts(rows), self._words_in_articles(rows), []
         for hit, row in zip(hits, rows, strict=True):
-            text, images = texts.get(row, hit.get("excerpt", "")), self.images_of(row)
+            text, images = texts[row] if row in texts else hit.get("excerpt", ""), self.images_of(row)
             title = _title(hit["name"])
             marked = {"title": self._marker.marked(title), "snippet": self._marker.passage(text, _PASSAGE)}
             marked |= {"text": self._marker.marked(text)} if with_text else {}

@@ -36,7 +36,7 @@ function draw(view, { row, name, marked, source, url, pictures, picture_count, h
   fill($("ol", dialog), ...pictures.map((hit) => pictureCard({ ...hit, reason: "", marked: { ...hit.marked, title: [] } })));
   fill($("article > .note", dialog), [
     picture_count > pictures.length && `These are the first ${pictures.length} of its ${counted(picture_count, "picture")}.`,
-    !has_text && "The text is in the corpus, which has moved or changed. The index has only how it begins.",
+    !has_text && "The whole text cannot be shown. Its corpus has moved or changed, or the index is from ttn-fast 0.1.",
   ].filter(Boolean).join(" "));
   fill($(".prose", dialog), ...paragraphs(marked.text));
   $("#next-match").hidden = !$(".prose mark", dialog);
