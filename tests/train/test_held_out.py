@@ -10,7 +10,7 @@ from tiny import TINY, read_jsonl
 
 import ttn_fast
 from ttn_fast.api import choose_run
-from ttn_fast.config.recipes import RECIPES
+from ttn_fast.config.recipes import RECIPES, as_begun
 from ttn_fast.config.settings import FeedSettings, TopicSettings, TrainSettings
 from ttn_fast.data.sampler import in_order
 from ttn_fast.models.losses import LOSSES
@@ -178,3 +178,10 @@ def test_a_picture_finds_an_unsure_models_articles_by_the_joint_layer(source, wo
         capsys.readouterr()
         ttn_fast.annotate(folder / "model", picture)
         assert ("near the corpus's mean" in capsys.readouterr().err) == (measure == "cosine")
+
+
+def test_a_run_begun_with_the_narrower_small_network_keeps_it():
+    small, narrower = RECIPES["small"], (48, 96, 128, 128, 128)
+    stored = small.by_name() | {"model.channels": list(narrower)}
+    assert as_begun(small, stored, given=()).model.channels == narrower
+    assert as_begun(small, stored, given=["model.channels"]).model.channels == small.model.channels != narrower
