@@ -90,19 +90,19 @@ class TopicTask:
             return {}
         batches = with_targets(self._held_out_loader, self._held_out_batches(), self.targets, self.device)
         own = [self._outputs(network, samples, images) for samples, images in batches]
-        ids, logits, vectors, joint_losses = map(torch.cat, zip(*self.context.gathered(own), strict=True))
+        rows, logits, vectors, joint_losses = map(torch.cat, zip(*self.context.gathered(own), strict=True))
         if not (logits.isfinite().all() and vectors.isfinite().all()):
             return {}  # the next loss or checkpoint says that it has diverged
-        targets = self.targets.of_images(ids.numpy())
+        targets = self.targets.of_images(ids := rows.numpy())
         _, firsts, owners = np.unique(self.targets.corpus.article_of_image[ids], return_index=True, return_inverse=True)
         figures = loss_figures(network.loss, logits, torch.from_numpy(targets), owners, self.guess, self.calibrates)
         figures |= {"images_held_out": len(ids), "articles_held_out": len(firsts)}
         if not (self.passages and network.joint):
-            _, firsts, owners = np.unique(self.targets.row_numbers(ids.numpy()), return_index=True, return_inverse=True)
+            _, firsts, owners = np.unique(self.targets.row_numbers(ids), return_index=True, return_inverse=True)
             prob = network.loss.activation(self.guess.lerp(logits, figures.get("confidence", 1))).numpy()
             texts = targets[firsts] if network.loss.metric == "kl" else 2 * targets[firsts] - 1
             return figures | recall_figures(texts, prob, owners, network.loss.metric)
-        articles = self.passages.texts(self.passages.articles(ids.numpy()[firsts]))
+        articles = self.passages.texts(self.passages.articles(ids[firsts]))
         texts = network.joint.encode_text(Texts(*(torch.from_numpy(each).to(self.device) for each in articles)))
         figures["held_out_joint_loss"] = float(joint_losses.sum()) / len(ids)
         return figures | recall_figures(texts.cpu().numpy(), vectors.numpy(), owners, "cosine")
