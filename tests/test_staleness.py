@@ -82,6 +82,14 @@ def test_format_1_is_up_to_date_and_gains_only_what_an_upload_needs(root, capsys
     assert contents(root) == before
 
 
+def test_a_run_on_the_first_releases_defaults_is_up_to_date(root, capsys):
+    few = {"train.steps": 1, "train.batch_size": 2}
+    first = {"model.channels": [48, 96, 128, 128, 128], "feed.held_out": 0.02}
+    for settings in few | first, few:
+        ttn_fast.train_model(root / "lda/targets", root / "new", settings=settings, device="cpu")
+    assert capsys.readouterr().err.count("is up to date") == 1
+
+
 def embed_again(root):
     ttn_fast.build_index(root / "lda/model", root / "corpus", root / "lda/index", layer="prob,fc7", precision="fp32")
 

@@ -23,8 +23,12 @@ from ttn_fast.utils.files import PathLike
 IMAGES_FOR_PAPER = 50_000
 SIZES = ("model.image_size", "model.crop_size")
 _PATCH = 16  # a CaffeNet's crops are odd, and other networks want whole patches or strides
-_BEFORE_AUTO = {"topics.count": 40, "feed.held_out": 0.02, "train.steps": 10_000}  # in results of format 1
-_FORMER_SMALL_CHANNELS = (48, 96, 128, 128, 128)
+_FORMER_SMALL = {  # in results of format 1
+    "topics.count": 40,
+    "feed.held_out": 0.02,
+    "model.channels": [48, 96, 128, 128, 128],
+    "train.steps": 10_000,
+}
 _ADAMW = {"train.learning_rate": 0.001, "train.weight_decay": 0.05}  # those of SGD or Muon would not suit it
 MAX_BYTES = 2**16  # of a recipe file
 
@@ -148,14 +152,13 @@ def asked(recipe: PathLike | None, settings: Mapping[str, Any] | None) -> set[st
 
 
 def as_begun(recipe: Recipe, stored: Mapping[str, Any], given: Collection[str]) -> Recipe:
-    """For a stored result: a default that was added since, or came from its backbone or corpus, stays as it was."""
+    """For a stored result: a default that is newer than it, or came from its backbone or corpus, stays as it was."""
     sections, was = {name.partition(".")[0] for name in stored}, completed(stored)
     own = {name: value for name, value in recipe.by_name().items() if name.partition(".")[0] in sections}
     has_backbones = recipe.model.is_pretrained and ModelSettings.stored(stored).is_pretrained
     derived = [*SIZES * has_backbones, *["topics.language"] * (recipe.topics.language == "auto")]
-    former = [name for name, value in _BEFORE_AUTO.items() if was[name] == value and own.get(name) == "auto"]
-    if recipe.name == SMALL.name and tuple(was["model.channels"]) == _FORMER_SMALL_CHANNELS:
-        former.append("model.channels")
+    small = SMALL.by_name()
+    former = [name for name, value in _FORMER_SMALL.items() if was[name] == value and own.get(name) == small[name]]
     kept = {name: was[name] for name in own if name not in stored or name in derived or name in former}
     kept = {name: value for name, value in kept.items() if name not in given}
     with suppress(InputError):  # they do not go with what was given, so this is another run anyway
