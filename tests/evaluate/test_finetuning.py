@@ -145,6 +145,9 @@ def test_a_pretrained_backbone_is_tuned_too_and_cannot_detect(tune, voc, pretrai
     [
         ("--set=train.step=5", "Did you mean train.steps?"),
         ("--set=train.mixup=true", "no setting train.mixup"),
+        ("--set=train.loss=kl", "no setting train.loss"),
+        ("--set=train.crop_scale=0.5", "no setting train.crop_scale"),
+        ("--set=train.keep=best", "no setting train.keep"),
         ("--set=model.hidden=8", "no setting model.hidden"),
         ("--set=train.steps=0", "at least 1"),
     ],

@@ -110,6 +110,13 @@ def test_the_model_has_the_best_weights_and_scores_what_its_summary_says(train, 
     assert float(LOSSES[loss].function(guess, targets)) == pytest.approx(result["baseline_loss"], 1e-4)
 
 
+@pytest.mark.parametrize("recipe", ["small", "paper"])
+def test_a_single_held_out_picture_is_scored(work, tmp_path, recipe):
+    settings = TINY | {"feed.held_out": 0.01, "train.steps": 1}
+    result = ttn_fast.train_model(work / "targets", tmp_path, recipe=recipe, settings=settings, device="cpu")
+    assert (result["images_held_out"], result["held_out_recall"], result["chance_recall"]) == (1, 1, 1)
+
+
 def test_the_best_weights_survive_a_stop(train, tmp_path, best_at_step_six, before_step):
     def stop(_):
         raise KeyboardInterrupt
@@ -137,6 +144,10 @@ def test_under_the_joint_loss_the_topics_do_not_shape_the_trunk(train, tmp_path,
     start, end = (load_file(tmp_path / name / "model.safetensors") for name in ("start", "end"))
     assert not start["fc7.weight"].equal(end["fc7.weight"])
     assert start["conv3.weight"].allclose(end["conv3.weight"]) != moves
+
+    network = ttn_fast.load(tmp_path / "end", device="cpu").network.train()  # as for fine-tuning, with no texts
+    network(torch.randn(2, 3, *[network.settings.crop_size] * 2)).sum().backward()
+    assert network.conv3.weight.grad.any()
 
 
 @pytest.mark.parametrize(

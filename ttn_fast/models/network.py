@@ -79,7 +79,7 @@ class Network(nn.Module, ABC):
 
     def forward(self, images: Tensor, texts: Texts | None = None) -> Any:
         """With `texts`, also the joint head's logits for each pair of a picture and a text."""
-        found = {name: values for name, values in self.stages(images) if name in ("pool5", "prob")}
+        found = {name: values for name, values in self.stages(images, texts is not None) if name in ("pool5", "prob")}
         return found["prob"] if texts is None else (found["prob"], self.joint_logits(found["pool5"], texts))
 
     def joint_logits(self, pool5: Tensor, texts: Texts) -> Tensor:
@@ -150,11 +150,14 @@ class Network(nn.Module, ABC):
         self.fc7 = nn.Linear(self.settings.hidden, self.settings.hidden)
         self.fc8 = nn.Linear(self.settings.hidden, topics)
 
-    def stages(self, images: Tensor) -> Iterator[tuple[str, Tensor]]:
-        """Each layer's output in turn, computed as it is asked for. The last is the logits."""
+    def stages(self, images: Tensor, has_texts: bool = False) -> Iterator[tuple[str, Tensor]]:
+        """Each layer's output in turn, computed as it is asked for. The last is the logits.
+
+        Under the `joint` loss only that head shapes pool5. Without texts, as in fine-tuning, the logits must.
+        """
         x = yield from self.trunk(images)
         yield "pool5", x
-        yield from self.dense_stages(x.detach() if self.loss.name == "joint" else x)  # only that head shapes pool5
+        yield from self.dense_stages(x.detach() if has_texts and self.loss.name == "joint" else x)
 
     def dense_stages(self, pool5: Tensor) -> Iterator[tuple[str, Tensor]]:
         x = self.fc6_input(pool5)

@@ -70,7 +70,7 @@ def _pass(trainer: TopicTrainer, batch: tuple[Tensor, ...], names: list[str], ma
 
     def forward(images: Tensor, texts: Texts | None = None) -> Any:
         mark("mixup" if trainer.task.mixup else "", "forward")
-        stages, outputs = trainer.network.stages(images), {}
+        stages, outputs = trainer.network.stages(images, texts is not None), {}
         for place, name in enumerate(names):
             with _span(name, trainer):
                 outputs[name] = output = next(stages)[1]
