@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -171,7 +172,8 @@ def fit_topics(
     if stored := _targets_of(Path(corpus), Path(out)):
         begun = recipes.as_begun(chosen, stored.settings, recipes.asked(recipe, settings))
         # New defaults alone never replace topics, not even with `overwrite`, as a long run may depend on them.
-        chosen = begun if begun.topics == TopicSettings.stored(stored.settings) else chosen
+        topics = replace(begun.topics, count=begun.topics.count_for(stored.summary["articles"]))
+        chosen = begun if topics == TopicSettings.stored(stored.settings) else chosen
     return fit.fit_topics(corpus, out, chosen.topics, checked_seed(seed), overwrite).summary
 
 
@@ -297,17 +299,23 @@ def _download(
 
 def _check_later_stages(recipe: recipes.Recipe, model: Path, device: str, seed: int) -> None:
     """Refuse now, and not after hours of ingest."""
+    import torch
+
+    from ttn_fast.models.factory import new_network
     from ttn_fast.text import text_encoder
     from ttn_fast.text.words import stop_words
     from ttn_fast.utils.devices import choose_device
 
     choose_device(device)
     checked_seed(seed)
-    text_encoder(recipe.topics.method)
+    if text_encoder(recipe.topics.method).metric != "kl" and recipe.train.loss == "kl":
+        raise InputError(f"train.loss=kl needs LDA's topics, not {recipe.topics.method}'s vectors. Leave one out.")
     if (language := recipe.topics.language) != "auto":
         stop_words(language)
     if (model / MANIFEST).exists():
         return
+    if recipe.model.is_timm:  # only building it shows whether it exists, and takes that size
+        new_network(recipe.model, torch.full([2], 0.5), seed)
     is_clip_like = recipe.model.is_pretrained and hub.has_text_tower(hub.find_backbone(recipe.model.backbone))
     is_known = not language == recipe.model.text_encoder == "auto"  # or else the corpus's language chooses the encoder
     if recipe.model.joint and not is_clip_like and is_known and (name := hub.sentence_encoder(recipe.model, language)):

@@ -109,11 +109,13 @@ def test_it_takes_the_recipe_of_a_caffenet(default, crop_size):
     [
         ({"model.backbone": "resnet_18"}, "no architecture resnet_18. Did you mean resnet18?"),
         ({"model.crop_size": 72}, "multiple of 16 .* such as 80"),
+        ({"train.loss": "kl", "topics.method": "glove"}, "train.loss=kl needs LDA's topics"),
     ],
 )
-def test_what_timm_cannot_build_is_refused(changes, message):
+def test_what_cannot_be_trained_is_refused_before_ingest(changes, message, source, tmp_path):
     with pytest.raises(ttn_fast.InputError, match=message):
-        network_of(VIT | changes)
+        ttn_fast.run(source, tmp_path / "out", settings=VIT | changes, device="cpu")
+    assert not (tmp_path / "out").exists()
 
 
 def test_muon_takes_only_the_weights_that_mix_channels():

@@ -50,7 +50,7 @@ def test_stored_topics_keep_their_language_until_another_is_asked_for(tmp_path, 
     corpus, out = ingested(tmp_path, GERMAN * 4), tmp_path / "targets"
 
     def language(settings, **options):
-        ttn_fast.fit_topics(corpus, out, settings=FEW | settings, **options)
+        ttn_fast.fit_topics(corpus, out, settings=FEW | {"topics.count": "auto"} | settings, **options)
         return Artefact.open(out, "targets").settings["topics.language"]
 
     assert language({"topics.language": "en"}) == "en"
