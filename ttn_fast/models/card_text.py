@@ -92,7 +92,8 @@ def _targets(model: Artefact) -> str:
 
 
 def _use(model: Artefact) -> Iterator[str]:
-    extra = ", and its extra `pretrained`" * bool(model.summary.keys() & {"pretrained", "text_encoder"})
+    borrows = bool(model.summary.keys() & {"pretrained", "text_encoder"})
+    extra = ", and its extra `pretrained`" * (borrows or ModelSettings.stored(model.settings).is_timm)
     yield f"It needs ttn-fast{extra}. For `{NAME}`, give this repository's name, or this folder."
     layer = next(iter(text_layers(model)), "pool5")
     query = '--text "what to find"' if text_layers(model) else "--image a.jpg"
