@@ -59,6 +59,18 @@ def saved(work, tmp_path_factory):
     return out
 
 
+def test_what_a_loaded_network_had_trained_on_is_not_scored(work, batch, tmp_path):
+    """`batch` holds out 18 pictures, and the model had trained on all but 9 of them."""
+    summary = ttn_fast.save_model(ttn_fast.load(work / "model", device="cpu").network, batch, tmp_path / "model")
+    before, after = (np.load(folder / "model/trained_on.npz")["hashes"] for folder in (work, tmp_path))
+    assert (summary["images"], summary["images_held_out"]) == (42, 9)
+    np.testing.assert_array_equal(after, before, strict=True)
+
+
+def test_a_timm_models_card_asks_for_timm(saved):
+    assert "its extra `pretrained`" in (saved / "README.md").read_text()
+
+
 def test_our_network_learns_in_their_loop_and_is_searched(work, source, tmp_path):
     network = ttn_fast.create_network(work / "targets", settings=SETTINGS, device="cpu")
     batch = trained(network, work / "targets", 60)

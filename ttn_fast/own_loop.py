@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -218,7 +219,7 @@ def _publish(
         with open_output(output.staging / "trial", "model", False, []) as trial:
             save_network(network, network.state_dict(), trial.staging)
             copy_text_model(source, trial.staging)
-            save_trained_on(corpus, config.images[0], trial.staging)
+            save_trained_on(corpus, config.images[0], trial.staging, network.seen)
             settings = {"train.loss": loss, "feed.held_out": config.feed.held_out, "seed": config.seed}
             inputs = {"targets": source.fingerprint, "corpus": corpus.artefact.fingerprint}
             inputs["weights"] = content_hash(trial.staging / WEIGHTS)[:32]
@@ -232,7 +233,7 @@ def _publish(
             difference = _difference(loaded(images), expected)
         if not difference <= _TOLERANCE:
             raise InputError(f"Built again, the network gives other outputs, by up to {difference:.2%}. {_SAVABLE}.")
-        summary = _summary(loaded, config)
+        summary = _summary(loaded, config, network.seen)
         for name in saved.files:
             saved.file(name).rename(output.staging / name)
         shutil.rmtree(saved.path)
@@ -240,8 +241,9 @@ def _publish(
 
 
 @torch.no_grad()
-def _summary(network: Network, config: RunConfig) -> dict[str, Any]:
+def _summary(network: Network, config: RunConfig, seen: np.ndarray) -> dict[str, Any]:
     images, held_out = config.images
+    held_out = held_out[~np.isin(config.targets.corpus.hashes_of(held_out), seen)]
     loader, _ = config.changed({"feed.loader": "cpu", "train.precision": "fp32"}).loader()
     guess = network.loss.best_logits(config.guess)
     task = TopicTask(config.targets, loader, config.sampler(), held_out, False, device=config.device, guess=guess)

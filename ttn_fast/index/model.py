@@ -72,10 +72,13 @@ class Model:
     @cached_property
     def network(self) -> Network:
         """A float32 `torch.nn.Module` in eval mode, from images to topic logits. `embed_images` follows its changes."""
-        from ttn_fast.models.factory import load_network
+        from ttn_fast.models.factory import load_network, load_trained_on
         from ttn_fast.utils.devices import choose_device
 
-        return load_network(self._artefact).to(choose_device(self._device))
+        network = load_network(self._artefact).to(choose_device(self._device))
+        if trained_on := load_trained_on(self._artefact):
+            network.seen = trained_on.hashes
+        return network
 
     def embed_images(self, paths: PathLike | Iterable[PathLike], layer: str = "prob") -> np.ndarray:
         """Embed picture files. One that cannot be read raises, so rows never shift.

@@ -95,8 +95,9 @@ class TrainedOn(NamedTuple):
         return cls(np.unique(corpus.hashes_of(images)), corpus.quality)
 
 
-def save_trained_on(corpus: Corpus, images: np.ndarray, folder: Path) -> None:
-    np.savez(folder / _TRAINED_ON, **TrainedOn.of(corpus, images)._asdict())
+def save_trained_on(corpus: Corpus, images: np.ndarray, folder: Path, seen: np.ndarray = Network.seen) -> None:
+    hashes, quality = TrainedOn.of(corpus, images)
+    np.savez(folder / _TRAINED_ON, hashes=np.union1d(hashes, seen), quality=quality)
 
 
 def load_trained_on(model: Artefact) -> TrainedOn | None:

@@ -9,6 +9,7 @@ from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -36,6 +37,7 @@ class Network(nn.Module, ABC):
     step: Tensor
     joint: JointHead | None
     first_sample = 0  # this rank's place in the whole batch, which dropout draws by
+    seen = np.empty(0, np.uint64)  # hashes of the pictures that it had trained on when a user loaded it
 
     def __init__(self, settings: ModelSettings, outputs: int, seed: int, loss: Loss) -> None:
         super().__init__()
