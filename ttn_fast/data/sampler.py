@@ -67,7 +67,7 @@ class Sampler:
         square = side * np.sqrt(self._crop_scale + (1 - self._crop_scale) * area)
         stretch = _WIDEST ** (shape - 0.5)
         tried = np.stack([square / stretch, square * stretch], 2).round().astype(np.int64).clip(min=1)
-        fits = (tried <= side).all(2)
+        fits = tried.max(2) <= side
         return np.where(fits.any(1, keepdims=True), tried[np.arange(len(positions)), fits.argmax(1)], side)
 
     def _shuffled(self, epoch: int) -> np.ndarray:
