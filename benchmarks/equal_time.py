@@ -4,7 +4,7 @@
 
 Each entrant is the recipe `small` with a change. The time is what the CaffeNet takes for --steps. Every network's pace
 is timed, and it trains for the steps that fit, so that its schedule ends with them. All are scored by recall on TEST
-and by an SVM on VOC's pool5. The two with the highest sum of those run with two more seeds.
+and by an SVM on VOC's pool5. The two with the highest sum of those, and the recipe itself, run two more seeds.
 """
 
 import argparse
@@ -30,6 +30,7 @@ ENTRANTS: dict[str, dict[str, Any]] = {
     "test_resnet": _SMALL_TIMM | {"model.backbone": "test_resnet"},
     "lcnet_050": _SMALL_TIMM | {"model.backbone": "lcnet_050"},
 }
+_RECIPES_OWN = "CaffeNet, sigmoid"
 _TIMED = {"train.steps": 45, "train.log_every": 5}  # the pace is the median of the lines, so it leaves the start out
 
 
@@ -49,7 +50,7 @@ class Contest:
         return json.loads(file.read_text())
 
     def steps(self, entrant: str) -> int:
-        share = 1 if entrant.startswith("CaffeNet") else self.pace(entrant) / self.pace(next(iter(ENTRANTS)))
+        share = 1 if entrant.startswith("CaffeNet") else self.pace(entrant) / self.pace(_RECIPES_OWN)
         return round(share * self.caffenet_steps)
 
     def scores(self, entrant: str, seed: int) -> dict[str, float]:
@@ -89,10 +90,10 @@ def main() -> None:
     }
     for name, result in results.items():
         result["seeds"] = [contest.scores(name, seed=0)]
-    for name in sorted(results, key=lambda name: -merit(results[name]["seeds"][0]))[:2]:
+    for name in {_RECIPES_OWN, *sorted(results, key=lambda name: -merit(results[name]["seeds"][0]))[:2]}:
         results[name]["seeds"] += [contest.scores(name, seed) for seed in (1, 2)]
     machine = {"hardware": describe_device(cpu), "precision": choose_precision("auto", cpu)[0]}
-    seconds = round(given.steps * SMALL.train.batch_size / contest.pace(next(iter(ENTRANTS))))
+    seconds = round(given.steps * SMALL.train.batch_size / contest.pace(_RECIPES_OWN))
     add_to_record(given.out, f"{given.steps} steps", machine | {"seconds": seconds, "entrants": results})
 
 

@@ -15,6 +15,7 @@ _BF16, _FP32 = (json.loads((ROOT / f"benchmarks/results/peers-{name}.json").read
 
 _TITLES = {
     "train": "Training the `paper` network from JPEGs",
+    "train, resnet18": "Training ResNet-18 from scratch, from JPEGs",
     "embed": "Embedding JPEG files to fc7",
     "embed, DINOv2": "Embedding JPEG files with DINOv2-S",
     "embed, DINOv2, int8": "DINOv2-S with `--precision int8`",
@@ -47,7 +48,7 @@ def pages() -> dict[Path, str]:
         ROOT / "docs/performance.md": {
             "bf16": [*_peers(_BF16), "", *_other_measures(_BF16)],
             "fp32": _peers(_FP32),
-            "quality": _quality(_BF16),
+            "quality": _quality(_FP32),
         },
     }
     made = {page: page.read_text(encoding="utf-8") for page in parts}

@@ -49,7 +49,7 @@ class Course(NamedTuple):
 
 
 ON_A_CPU, ON_A_GPU, LARGE_BATCH = Course(128, 1, 2, 3), Course(128, 40, 2, 10), Course(1024, 20, 1, 3)
-TIMM_ON_A_CPU = Course(64, 1, 1, 2)
+TIMM_ON_A_CPU = Course(64, 1, 2, 4)
 
 
 def ours(targets: Path, device: torch.device, course: Course, settings: dict[str, Any]) -> race.Measures:
