@@ -43,15 +43,17 @@ def client(index):
 
 @pytest.fixture(scope="session")
 def clips(tmp_path_factory):
-    """Three seconds of ffmpeg's test card in each container, with a tag that says where. Empty without ffmpeg."""
+    """Three seconds of ffmpeg's test card in each container, or nothing without ffmpeg.
+
+    A tag says where it was filmed, and in the MP4 so do subtitles, as a drone's do.
+    """
     folder = tmp_path_factory.mktemp("clips")
     if not shutil.which("ffmpeg"):
         return {}
     files = {kind: folder / f"clip.{kind}" for kind in ("mp4", "webm", "avi")}
-    outputs = [
-        part for file in files.values() for part in ("-metadata", "comment=Quayside", "-pix_fmt", "yuv420p", file)
-    ]
-    subprocess.run(
-        ["ffmpeg", "-loglevel", "error", "-f", "lavfi", "-i", "testsrc=d=3:s=64x48:r=4", *outputs], check=True
-    )
+    options = ["-metadata", "comment=Quayside", "-pix_fmt", "yuv420p"]
+    outputs = [*options, files["mp4"], "-sn", *options, files["webm"], *options, files["avi"]]
+    (track := folder / "track.srt").write_text("1\n00:00:01,000 --> 00:00:02,000\nGPS: Quayside\n")
+    inputs = ["-f", "lavfi", "-i", "testsrc=d=3:s=64x48:r=4", "-i", track]
+    subprocess.run(["ffmpeg", "-loglevel", "error", *inputs, "-c:s", "mov_text", *outputs], check=True)
     return files

@@ -88,7 +88,7 @@ def test_a_tar_gives_only_its_member(root, client):
 
 
 @pytest.mark.parametrize("kind", ["mp4", "webm"])
-def test_a_video_comes_in_ranges_without_its_tags_until_it_is_replaced(root, client, clips, kind):
+def test_a_video_comes_in_ranges_without_its_location_until_it_is_replaced(root, client, clips, kind):
     if not clips:
         pytest.skip("ffmpeg is not installed")
 
@@ -97,7 +97,7 @@ def test_a_video_comes_in_ranges_without_its_tags_until_it_is_replaced(root, cli
 
     url, file = f"videos/{row_of(client, kind)}", root / f"clip.{kind}"
     (root / "served").write_bytes(whole := client.get(url).content)
-    assert (b"Quayside" in file.read_bytes(), b"Quayside" in whole) == (True, False)
+    assert (file.read_bytes().count(b"Quayside"), whole.count(b"Quayside")) == (1 + (kind == "mp4"), 0)
     assert frames(root / "served") == frames(file)
     for asked, part in {"10-": slice(10, None), "5-300": slice(5, 301), "-70": slice(-70, None)}.items():
         response = client.get(url, headers={"Range": f"bytes={asked}"})

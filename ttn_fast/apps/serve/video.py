@@ -1,14 +1,18 @@
-"""Sends a video's file to a browser's player, in the ranges that it asks for, and without its tags.
+"""Sends a video's file to a browser's player, in the ranges that it asks for, and without where it was filmed.
 
-Phones write where a video was filmed into its tags. They are overwritten on the way with padding of the same length,
-so every offset in the file stays right and nothing is encoded again.
+Phones write that into a video's tags, and action cameras and drones into a track of data or subtitles. Those are
+overwritten on the way with padding of the same length, so every offset stays right and nothing is encoded again.
 """
 
+import itertools
 import os
 import re
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
+from operator import attrgetter
 from typing import BinaryIO, NamedTuple
 
+import numpy as np
 from starlette.exceptions import HTTPException
 from starlette.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
@@ -17,7 +21,8 @@ _BLOCK = 2**18
 _RANGE = re.compile(r"bytes=([0-9]{0,19})-([0-9]{0,19})")
 
 _MP4_FIRST_BOXES = (b"ftyp", b"moov", b"mdat", b"wide", b"free", b"skip")
-_MP4_PARENTS, _MP4_TAGS = (b"moov", b"trak"), (b"udta", b"meta", b"uuid")
+_MP4_TAGS, _MP4_PLAYED = (b"udta", b"meta", b"uuid"), (b"vide", b"soun")
+_MP4_CHUNK_TABLES = {b"stco": ">u4", b"co64": ">u8"}
 _MATROSKA, _SEGMENT, _VOID = b"\x1a\x45\xdf\xa3", b"\x18\x53\x80\x67", b"\xec"
 _MATROSKA_TAGS = (b"\x12\x54\xc3\x67", b"\x19\x41\xa4\x69")  # and attachments
 
@@ -27,7 +32,16 @@ class _Blank(NamedTuple):
 
     start: int
     stop: int
-    header: bytes
+    header: bytes = b""
+
+
+class _Box(NamedTuple):
+    """A part of an MP4. Its `body` starts after its header."""
+
+    kind: bytes
+    start: int
+    body: int
+    stop: int
 
 
 class VideoResponse(StreamingResponse):
@@ -53,10 +67,12 @@ class VideoResponse(StreamingResponse):
     def _blocks(self, sent: range) -> Iterator[bytes]:
         for start in sent[::_BLOCK]:
             block = bytearray(_read(self._file, start, min(_BLOCK, sent.stop - start)))
-            for blank in self._blanks:
-                if (first := max(blank.start, start)) < (stop := min(blank.stop, start + len(block))):
-                    header = blank.header[first - blank.start : stop - blank.start]
-                    block[first - start : stop - start] = header.ljust(stop - first, b"\0")
+            before = bisect_right(self._blanks, start, key=attrgetter("stop"))
+            after = bisect_left(self._blanks, start + len(block), key=attrgetter("start"))
+            for blank in self._blanks[before:after]:
+                first, stop = max(blank.start, start), min(blank.stop, start + len(block))
+                header = blank.header[first - blank.start : stop - blank.start]
+                block[first - start : stop - start] = header.ljust(stop - first, b"\0")
             yield bytes(block)
 
 
@@ -72,26 +88,60 @@ def _range(header: str, size: int) -> range | None:
 
 
 def _container(file: BinaryIO, size: int) -> tuple[str, list[_Blank]]:
+    """The media type, and the blanks in order."""
     if (start := _read(file, 0, 8))[4:] in _MP4_FIRST_BOXES:
-        return "video/mp4", list(_mp4_tags(file, 0, size))
+        whole = _Box(b"", 0, 0, size)
+        return "video/mp4", sorted([*_mp4_tags(file, whole), *_mp4_data_tracks(file, whole)])
     if start.startswith(_MATROSKA):
         return "video/webm", list(_matroska_tags(file, size))
     raise HTTPException(415, "Browsers play only MP4, MOV, WebM and Matroska files.")
 
 
-def _mp4_tags(file: BinaryIO, start: int, stop: int, depth: int = 0) -> Iterator[_Blank]:
-    """A box starts with its length and type. A length of 1 means that a longer one follows, and 0 means the rest."""
-    while start + 8 <= stop:
+def _mp4_tags(file: BinaryIO, whole: _Box) -> Iterator[_Blank]:
+    for parent in whole, *_find(file, whole, b"moov"), *_find(file, whole, b"moov", b"trak"):
+        for box in _children(file, parent):
+            if box.kind in _MP4_TAGS:
+                yield _Blank(box.start + 4, box.stop, b"free" + _read(file, box.start + 8, box.body - box.start - 8))
+
+
+def _mp4_data_tracks(file: BinaryIO, whole: _Box) -> Iterator[_Blank]:
+    """The chunks of all but the pictures and the sound. A chunk reaches to the next one of any track."""
+    played, others = set[int](), set[int]()
+    for media in _find(file, whole, b"moov", b"trak", b"mdia"):
+        is_played = any(_read(file, handler.body + 8, 4) in _MP4_PLAYED for handler in _find(file, media, b"hdlr"))
+        (played if is_played else others).update(_chunk_starts(file, media))
+    if not (others := others - played):
+        return
+    starts = sorted(played | others)
+    for data in _find(file, whole, b"mdat"):
+        inside = starts[bisect_left(starts, data.body) : bisect_left(starts, data.stop)]
+        yield from (_Blank(*chunk) for chunk in itertools.pairwise([*inside, data.stop]) if chunk[0] in others)
+
+
+def _chunk_starts(file: BinaryIO, media: _Box) -> Iterator[int]:
+    for kind, dtype in _MP4_CHUNK_TABLES.items():
+        for table in _find(file, media, b"minf", b"stbl", kind):
+            entries = _read(file, table.body, table.stop - table.body)[8:]  # after a version and their number
+            yield from np.frombuffer(entries, dtype, len(entries) // np.dtype(dtype).itemsize).tolist()
+
+
+def _find(file: BinaryIO, parent: _Box, kind: bytes, *below: bytes) -> Iterator[_Box]:
+    for box in _children(file, parent):
+        if box.kind == kind:
+            yield from _find(file, box, *below) if below else [box]
+
+
+def _children(file: BinaryIO, parent: _Box) -> Iterator[_Box]:
+    """A box starts with its length and kind. A length of 1 means that a longer one follows, and 0 means the rest."""
+    start = parent.body
+    while start + 8 <= parent.stop:
         header = _read(file, start, 16)
-        length, kind, header_length = int.from_bytes(header[:4]) or stop - start, header[4:8], 8
+        length, header_length = int.from_bytes(header[:4]) or parent.stop - start, 8
         if length == 1:
             length, header_length = int.from_bytes(header[8:]), 16
-        end = min(start + max(length, header_length), stop)
-        if kind in _MP4_TAGS:
-            yield _Blank(start + 4, end, b"free" + header[8:header_length])
-        elif kind in _MP4_PARENTS[depth : depth + 1]:
-            yield from _mp4_tags(file, start + header_length, end, depth + 1)
-        start = end
+        stop = min(start + max(length, header_length), parent.stop)
+        yield _Box(header[4:8], start, min(start + header_length, stop), stop)
+        start = stop
 
 
 def _matroska_tags(file: BinaryIO, size: int) -> Iterator[_Blank]:
