@@ -113,16 +113,18 @@ def test_a_thumbnail_is_its_row_s_picture_in_its_own_shape(client, index):
         ("%2e%2e/app.py", 404, "Not Found"),
     ],
 )
-def test_a_bad_request_gets_its_cause(client, path, status, message):
+def test_a_bad_request_gets_its_cause(client, index, path, status, message):
     response = client.get(path)
     assert response.status_code == status
     assert message in response.json()["error"]
+    assert str(index) not in response.text
 
 
 def test_a_bad_upload_gets_its_cause(client, index, tmp_path):
     photo, most = index.with_name("1.jpg"), LIMITS["upload_bytes"]
     for request, status, message in [
         ({"content": b""}, 400, "unreadable image"),
+        ({"content": photo.read_bytes(), "params": {"layer": "fc9"}}, 400, '"index holds its images as'),
         ({"content": b"<html>Not found</html>"}, 400, "unreadable image"),
         ({"content": str(photo).encode()}, 400, "unreadable image"),
         ({"content": photo.read_bytes()[:3000]}, 400, "truncated"),
@@ -133,7 +135,7 @@ def test_a_bad_upload_gets_its_cause(client, index, tmp_path):
         ({"content": iter([bytes(most), b"!"])}, 413, "over 64 MB"),  # chunked
     ]:
         response = client.post("api/search", **request)
-        assert (response.status_code, message in response.json()["error"]) == (status, True), response.text
+        assert (response.status_code, message in response.text) == (status, True), response.text
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from functools import partial
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any
 
 from anyio import CapacityLimiter, to_thread
@@ -96,7 +96,9 @@ def new_app(answers: Answers, host_names: Iterable[str], token: str | None = Non
         Route("/pictures/{row}.jpg", picture),
         Route("/videos/{row}", video),
     ]
-    handlers: dict[Any, Any] = dict.fromkeys([InputError, HTTPException, ClientDisconnect], _refusal)
+    handlers: dict[Any, Any] = dict.fromkeys(
+        [InputError, HTTPException, ClientDisconnect], partial(_refusal, index.path)
+    )
     return Guard(Starlette(routes=routes, exception_handlers=handlers), host_names, token)
 
 
@@ -109,7 +111,7 @@ def _by_upload(answers: Answers, upload: bytes, asked: dict[str, Any]) -> Respon
     try:
         return JSONResponse(answers.by_upload(picture=upload, **asked))
     except InputError as error:
-        return JSONResponse({"error": storable(str(error))} | _fault_of_picture(upload), 400)
+        return JSONResponse({"error": _cause(answers.index.path, error)} | _fault_of_picture(upload), 400)
 
 
 def _fault_of_picture(upload: bytes) -> dict[str, str]:
@@ -170,7 +172,12 @@ async def _upload(request: Request) -> bytes:
     return bytes(content)
 
 
-def _refusal(_: Request, error: Exception) -> Response:
+def _refusal(index: Path, _: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         return JSONResponse({"error": storable(error.detail)}, error.status_code, error.headers)
-    return JSONResponse({"error": storable(str(error))}, 400)
+    return JSONResponse({"error": _cause(index, error)}, 400)
+
+
+def _cause(index: Path, error: Exception) -> str:
+    """A visitor is not told where the index lies."""
+    return storable(str(error).replace(str(index), index.name) if index.is_absolute() else str(error))
