@@ -13,9 +13,11 @@ from ttn_fast.apps.report import charts, figures, topics
 from ttn_fast.apps.report.run import Run, draw_sample
 from ttn_fast.apps.report.searches import Searches
 from ttn_fast.apps.report.training import Training
+from ttn_fast.config.settings import ModelSettings
 from ttn_fast.index.format import OpenIndex
 from ttn_fast.index.model import new_encoder
 from ttn_fast.index.searcher import Searcher
+from ttn_fast.models.timm_classifier import TimmClassifier
 
 
 @pytest.fixture(scope="module")
@@ -41,6 +43,8 @@ def test_topics_are_numbered_as_in_the_arrays_and_show_their_own_subject(run, sa
     for topic in found:
         assert [word.text for word in topic.words] == run.targets.artefact.summary["topics"][topic.number][:6]
         assert all(0 < word.in_topic <= word.overall * 1.0001 for word in topic.words)
+        shares = [share for _, share in topic.of_articles]
+        assert shares == sorted(shares, reverse=True)
         best = list(run.targets.corpus.articles("name"))[run.targets.rows[:, topic.number].argmax()]["name"]
         pictures = [picture for picture, _ in topic.of_articles] + topic.predicted[:3]
         assert {picture.title.split()[0] for picture in pictures} == {best.split()[0]}
@@ -106,6 +110,17 @@ def test_a_filter_is_drawn_like_the_picture_that_excites_it(run, work):
     expected = Image.new("RGB", (11, 11), (128, 128, 128))
     expected.paste((255, 128, 128), (0, 0, 11, 1))
     assert figures.filters(run, network)[0].tobytes() == expected.tobytes()
+
+
+@pytest.mark.parametrize(("order", "red"), [([0, 1, 2], 2), ([2, 1, 0], 0)], ids=["BGR", "RGB"])
+def test_an_own_loop_s_filter_is_drawn_in_the_colours_that_it_was_fed(run, monkeypatch, order, red):
+    settings = ModelSettings().changed({"model.backbone": "test_resnet", "model.pretrained": False})
+    monkeypatch.setattr(run, "network_settings", settings)
+    network = TimmClassifier(settings, 6)
+    network.normalisation = torch.eye(3, 4)[order]
+    with torch.no_grad():
+        next(network.timm.parameters()).zero_()[3, red] = 1
+    assert figures.filters(run, network)[0].getpixel((0, 0)) == (255, 128, 128)
 
 
 @given(st.floats(0, 1e7, width=32), st.one_of(st.just(0), st.floats(1e-9, 1e7)))

@@ -19,6 +19,7 @@ from ttn_fast.index.backends import backend
 from ttn_fast.index.encoder import Encoder
 from ttn_fast.index.model import refuse_unusable
 from ttn_fast.index.readers import Entry
+from ttn_fast.models.timm_classifier import TimmClassifier
 from ttn_fast.sources.pictures import SIDE
 from ttn_fast.utils.log import Progress
 
@@ -62,9 +63,12 @@ def filters(run: Run, network: nn.Module) -> list[Image.Image]:
     if (first := next(on_pixels, None)) is None or first.groups > 1:
         raise NotApplicable("This network does not start with a convolution over the three colours.")
     weights_OIHW = first.weight.detach().numpy()
+    if isinstance(network, TimmClassifier):  # its author's loop may have ordered and scaled the colours in any way
+        weights_OIHW = np.einsum("oihw,ic->ochw", weights_OIHW, network.normalisation.numpy()[:, :3])[:, ::-1]
+    elif not run.network_settings.is_timm:
+        weights_OIHW = weights_OIHW[:, ::-1]  # it reads BGR
     weights = weights_OIHW[largest(np.square(weights_OIHW).sum((1, 2, 3)), _MOST_FILTERS)]
     scaled = weights / np.abs(weights).max((1, 2, 3), keepdims=True).clip(1e-20)
-    scaled = scaled if run.network_settings.is_timm else scaled[:, ::-1]  # the others read BGR
     rgb = (127.5 + 127.5 * scaled).round().astype(np.uint8)
     return [Image.fromarray(pixels) for pixels in rgb.transpose(0, 2, 3, 1)]
 

@@ -59,8 +59,8 @@ def topics(run: Run, sample: Sample) -> list[Topic]:
             for word in largest(words_KV[number], _WORDS)
         ]
         best = best_KN[number, best_KN[number] >= 0]
-        shares = word_shares(targets.rows[best], prior)[:, number].tolist()
-        of_articles = list(zip(map(pictures.__getitem__, best.tolist()), shares, strict=True))
+        shares = word_shares(targets.rows[best], prior)[:, number]
+        of_articles = [(pictures[best.item(place)], shares.item(place)) for place in largest(shares, len(best))]
         seen = np.flatnonzero(topic_N == number)
         seen = seen[largest(excess_NK[seen, number], in_a_row)]
         return Topic(number, float(mean_K[number]), words, int(count_K[number]), of_articles, sample.take(seen))
