@@ -24,7 +24,9 @@ async def endless_upload():
         while True:
             yield bytes(2**20)
 
-    transport = httpx.ASGITransport(new_app(SimpleNamespace(index=None, searcher=None), []))
+    transport = httpx.ASGITransport(
+        new_app(SimpleNamespace(index=SimpleNamespace(path=Path("index")), searcher=None), [])
+    )
     async with httpx.AsyncClient(transport=transport, base_url="http://localhost") as client:
         return (await client.post("/api/search", content=body())).text
 

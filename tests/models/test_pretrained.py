@@ -2,6 +2,7 @@ import json
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ import ttn_fast
 from ttn_fast import errors
 from ttn_fast.models import hub
 from ttn_fast.models.plain import Backbone
+from ttn_fast.storage.artefact import Artefact
 
 
 @pytest.fixture
@@ -68,10 +70,9 @@ def test_pool5_is_the_librarys_own_output_with_the_folder_gone(work, tmp_path, k
 def test_the_head_learns_and_every_result_names_the_backbone(ttn, pretrained, source):
     losses = [line["loss"] for line in read_jsonl(pretrained / "model/metrics.jsonl")]
     assert losses[-1] < 0.9 * losses[0]
-    name, photo = (
-        json.loads((pretrained / "model/backbone.json").read_text())["name"],
-        next(source.parent.rglob("*.jpg")),
-    )
+    name = Artefact.open(pretrained / "model", "model").settings["model.backbone"]
+    assert json.loads((pretrained / "model/backbone.json").read_text())["name"] == f".../{Path(name).name}"
+    photo = next(source.parent.rglob("*.jpg"))
     word = (pretrained / "model/words.txt").read_text().split()[0]
     for command in [
         ("search", pretrained / "index", "--text", word),

@@ -121,7 +121,7 @@ def test_a_text_tower_gives_the_librarys_vectors_also_when_stored(tmp_path, kind
         model = output.publish(Plan({}, {}), {})
     stored = TextTower.stored(model)
 
-    assert (stored.fingerprint, stored.width, stored.description["name"]) == (tower.fingerprint, 16, str(folder))
+    assert (stored.fingerprint, stored.width, stored.description["name"]) == (tower.fingerprint, 16, f".../{kind}")
     assert all(name.startswith("text_tower") for name in model.files)
     assert not any("vis" in name for name in stored._model.state_dict())
     np.testing.assert_allclose(tower.embed(TEXTS * 9), np.tile(expected, (9, 1)), atol=1e-5)

@@ -39,7 +39,7 @@ def slow_decoding(monkeypatch):
 
 def test_a_slow_loader_is_blamed_and_replaced(profile, slow_decoding):
     result = profile(TINY | {"feed.loader": "cpu"})
-    assert (result["limit"], result["advised"]["limit"]) == ("loader", "step")
+    assert (result["limit"], result["advised"]["loader"]) == ("loader", "resident")
     assert "feed.loader=resident" in result["flags"]
     assert "--device cuda" in result["unavailable"]["nvjpeg"]
 
