@@ -10,10 +10,12 @@ import numpy as np
 import pytest
 from browsing import serving
 from PIL import Image
+from starlette.exceptions import HTTPException
 from tiny import picture, write_jsonl
 
 import ttn_fast
 from ttn_fast.apps.serve.answers import Answers
+from ttn_fast.apps.serve.video import VideoResponse
 from ttn_fast.index.format import OpenIndex
 
 NAMES = ["linked", "replaced", "piped", "touched"]
@@ -105,6 +107,22 @@ def test_a_video_comes_in_ranges_without_its_location_until_it_is_replaced(root,
     assert client.get(url, headers={"Range": f"bytes={len(whole)}-"}).status_code == 416
     file.write_bytes(whole)
     assert client.get(url).status_code == 404
+
+
+@pytest.mark.parametrize(
+    "output", ["-c:s srt a.mkv", "-c:s webvtt a.webm", "-c:s mov_text -movflags frag_keyframe+empty_moov a.mp4"]
+)
+def test_a_video_whose_subtitles_cannot_be_blanked_is_not_sent(tmp_path, clips, output):
+    if not clips:
+        pytest.skip("ffmpeg is not installed")
+    (tmp_path / "gps.srt").write_text("1\n00:00:00,000 --> 00:00:01,000\n51.5 N, 0.1 W\n")
+    command = "ffmpeg -loglevel error -y -f lavfi -i color=size=32x32:duration=1"
+    subprocess.run(f"{command} {output}".split(), cwd=tmp_path, check=True)
+    with (file := tmp_path / output.split()[-1]).open("rb") as plain:
+        assert VideoResponse(plain, "").status_code == 200
+    subprocess.run(f"{command} -i gps.srt {output}".split(), cwd=tmp_path, check=True)
+    with pytest.raises(HTTPException, match="where it was filmed"):
+        VideoResponse(file.open("rb"), "")
 
 
 def test_an_article_is_whole_while_its_corpus_is_there(root, client):

@@ -2,6 +2,7 @@
 
 Phones write that into a video's tags, and action cameras and drones into a track of data or subtitles. Those are
 overwritten on the way with padding of the same length, so every offset stays right and nothing is encoded again.
+A file whose container does not list such a track's places is not sent.
 """
 
 import itertools
@@ -25,6 +26,9 @@ _MP4_TAGS, _MP4_PLAYED = (b"udta", b"meta", b"uuid"), (b"vide", b"soun")
 _MP4_CHUNK_TABLES = {b"stco": ">u4", b"co64": ">u8"}
 _MATROSKA, _SEGMENT, _VOID = b"\x1a\x45\xdf\xa3", b"\x18\x53\x80\x67", b"\xec"
 _MATROSKA_TAGS = (b"\x12\x54\xc3\x67", b"\x19\x41\xa4\x69")  # and attachments
+_MATROSKA_PARENTS = (_SEGMENT, b"\x16\x54\xae\x6b", b"\xae")  # and the tracks, and each of those
+_TRACK_TYPE, _MATROSKA_PLAYED = b"\x83", (1, 2)
+_MAY_HOLD_GPS = "This video has a track of data or subtitles, which may say where it was filmed, so it is not sent."
 
 
 class _Blank(NamedTuple):
@@ -109,6 +113,8 @@ def _mp4_data_tracks(file: BinaryIO, whole: _Box) -> Iterator[_Blank]:
     played, others = set[int](), set[int]()
     for media in _find(file, whole, b"moov", b"trak", b"mdia"):
         is_played = any(_read(file, handler.body + 8, 4) in _MP4_PLAYED for handler in _find(file, media, b"hdlr"))
+        if not is_played and any(_find(file, whole, b"moov", b"mvex")):  # in fragments
+            raise HTTPException(415, _MAY_HOLD_GPS)
         (played if is_played else others).update(_chunk_starts(file, media))
     if not (others := others - played):
         return
@@ -148,13 +154,15 @@ def _matroska_tags(file: BinaryIO, size: int) -> Iterator[_Blank]:
     """An element starts with its id and length. In each of those, the first set bit tells how many bytes it has."""
     start = 0
     while len(header := _read(file, start, 12)) > 1 and 0 < (id_bytes := 9 - header[0].bit_length()) < len(header):
-        length_bytes = 9 - header[id_bytes].bit_length()
+        kind, length_bytes = header[:id_bytes], 9 - header[id_bytes].bit_length()
         unknown = 2 ** (7 * length_bytes) - 1  # as a live recording has it
         length = int.from_bytes(header[id_bytes : id_bytes + length_bytes]) & unknown
         start += id_bytes + length_bytes
-        if header[:id_bytes] in _MATROSKA_TAGS and length >= 9:
+        if kind in _MATROSKA_TAGS and length >= 9:
             yield _Blank(start, start + length, _VOID + (2**56 | length - 9).to_bytes(8))
-        if header[:id_bytes] != _SEGMENT and length != unknown:  # otherwise its children come next
+        if kind == _TRACK_TYPE and int.from_bytes(_read(file, start, min(length, 8))) not in _MATROSKA_PLAYED:
+            raise HTTPException(415, _MAY_HOLD_GPS)
+        if kind not in _MATROSKA_PARENTS and length != unknown:  # otherwise its children come next
             start = min(start + length, size)
 
 

@@ -49,7 +49,7 @@ function video(hit) {
   function showFrame() {
     if (!player.isConnected) return;
     player.replaceWith(still(hit));
-    $("#trouble").textContent = `This browser cannot play the video. Here is its frame at ${clock(hit.time)}.`;
+    $("#trouble").textContent = `The video cannot be played here. This is its frame at ${clock(hit.time)}.`;
   }
   player.onerror = showFrame;
   player.onloadedmetadata = () => player.videoWidth || showFrame(); // it knows only the sound's codec
