@@ -28,6 +28,7 @@ ENTRANTS: dict[str, dict[str, Any]] = {
     "CaffeNet, kl": {"train.loss": "kl"},
     "CaffeNet, joint": {"train.loss": "joint"},
     "test_resnet": _SMALL_TIMM | {"model.backbone": "test_resnet"},
+    "test_vit": _SMALL_TIMM | {"model.backbone": "test_vit"},
     "lcnet_050": _SMALL_TIMM | {"model.backbone": "lcnet_050"},
 }
 _RECIPES_OWN = "CaffeNet, sigmoid"

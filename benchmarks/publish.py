@@ -1,4 +1,4 @@
-"""Write the figures of docs/performance.md and of the README, and the chart, from the records in results/.
+"""Write the figures of the docs and of the README, and the chart, from the records in results/.
 
 python benchmarks/publish.py
 """
@@ -6,12 +6,16 @@ python benchmarks/publish.py
 import json
 import re
 from pathlib import Path
+from statistics import mean
 from typing import Any
 
 from matplotlib.figure import Figure
 
 ROOT = Path(__file__).resolve().parents[1]
-_BF16, _FP32 = (json.loads((ROOT / f"benchmarks/results/peers-{name}.json").read_bytes()) for name in ("bf16", "fp32"))
+_BF16, _FP32, _EQUAL_TIME, _UNSEEN = (
+    json.loads((ROOT / f"benchmarks/results/{name}.json").read_bytes())
+    for name in ("peers-bf16", "peers-fp32", "equal_time", "unseen_articles")
+)
 
 _TITLES = {
     "train": "Training the `paper` network from JPEGs",
@@ -21,8 +25,8 @@ _TITLES = {
     "embed, DINOv2, int8": "DINOv2-S with `--precision int8`",
     "embed, CLIP": "Embedding JPEG files with CLIP B/32",
     "embed, CLIP, int8": "CLIP B/32 with `--precision int8`",
-    "host, files": "The host alone, from 500×375 files",
-    "host, tars": "The host alone, from img2dataset's tars",
+    "host, files": "Reading and decoding alone, from 500×375 files",
+    "host, tars": "Reading and decoding alone, from img2dataset's tars",
     "search, 256": "Exact KL top-10 over 1M × 40, 256 texts",
     "search, 1": "Exact KL top-10, one text",
     "search, pictures": "Exact KL top-10, 256 pictures",
@@ -50,6 +54,7 @@ def pages() -> dict[Path, str]:
             "fp32": _peers(_FP32),
             "quality": _quality(_FP32),
         },
+        ROOT / "docs/results.md": {"equal time": _equal_time(*_EQUAL_TIME.values()), "unseen": _unseen(_UNSEEN)},
     }
     made = {page: page.read_text(encoding="utf-8") for page in parts}
     for page, named in parts.items():
@@ -132,7 +137,7 @@ def _other_measures(record: Record) -> list[str]:
 
     files, tars = (median(f"host, {kind}", "main_thread_us") for kind in ("files", "tars"))
     return [
-        f"The host's main thread takes {files:.0f} µs for a file, and {tars:.0f} µs for a tar's sample.",
+        f"In reading alone, the main thread takes {files:.0f} µs for a file, and {tars:.0f} µs for a tar's sample.",
         f"Approximate search finds {median('approximate', 'recall'):.1%} of the exact top 10.",
         f"Training's peak memory is {of_two('train', 'peak_memory_gb', ' GB')}. A logistic regression on the LDA",
         f"targets finds an article's subject with an accuracy of {of_two('topics', 'subject_accuracy', '%')}.",
@@ -142,6 +147,27 @@ def _other_measures(record: Record) -> list[str]:
 def _quality(record: Record) -> list[str]:
     rows = [f"| {run['steps']:,} | {run['minutes']:.1f} | {run['recall']:.1f} |" for run in record["quality"]["runs"]]
     return ["| steps | minutes | text → image recall at 10 |", "|---|---|---|", *rows]
+
+
+def _equal_time(record: Record) -> list[str]:
+    def cell(figures: list[float]) -> str:
+        return f"{mean(figures):.1f}" + f" ({min(figures)} to {max(figures)})" * (len(figures) > 1)
+
+    lines = [f"In {record['seconds']} s on {record['hardware']}, in {record['precision']}:", ""]
+    lines += ["| network, loss | steps | recall at 10 by `joint` | by topics | VOC mAP of `pool5` |", "|---" * 5 + "|"]
+    for name, entrant in record["entrants"].items():
+        cells = (cell([seed[figure] for seed in entrant["seeds"]]) for figure in ("joint", "topics", "map"))
+        lines.append(f"| {name} | {entrant['steps']} | {' | '.join(cells)} |")
+    return lines
+
+
+def _unseen(record: Record) -> list[str]:
+    lines = ["| articles | seed | pictures | `confidence` | loss | guessing | KL | guessing |", "|---" * 8 + "|"]
+    for name, runs in record.items():
+        for run in runs:
+            losses = " | ".join(f"{run[key]:.3f}" for key in ("loss", "baseline_loss", "kl", "baseline_kl"))
+            lines.append(f"| {name} | {run['seed']} | {run['pictures']} | {run['confidence']} | {losses} |")
+    return lines
 
 
 def draw(record: Record, path: Path) -> None:
