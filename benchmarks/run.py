@@ -91,7 +91,7 @@ def _plan(given: argparse.Namespace, device: Any, work: Path) -> list[tuple[str,
     @cache
     def targets(source: Path, text_only: bool = False) -> Path:
         ttn_fast.ingest(source, corpus := work / f"corpus-{text_only}", text_only=text_only)
-        ttn_fast.fit_topics(corpus, out := work / f"targets-{text_only}")
+        ttn_fast.fit_topics(corpus, out := work / f"targets-{text_only}", settings={"topics.count": 40})
         return out
 
     @cache
