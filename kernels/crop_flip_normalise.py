@@ -4,6 +4,9 @@ Packed means space-to-depth: each 4×4 cell of pixels becomes 48 channels, order
 channels-last. An 11×11 convolution of stride 4 on 3 channels is then a 3×3 one on 48, which fills the vector units.
 """
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -37,16 +40,29 @@ def crop_flip_normalise(
     samples = np.column_stack([np.arange(len(crops_N3)) if pictures is None else pictures, crops_N3]).astype(np.int64)
     if (samples < 0).any() or (samples > [available - 1, height - size, width - size, 1]).any():
         raise ValueError("A crop reaches outside the pictures.")
-    cells = -(-size // CELL)
+    return packed_crops("crop_flip_normalise", _crop, reference, pixels_NHWC, samples, size, dtype)
+
+
+def packed_crops(
+    cuda_kernel: str,
+    cpu_kernel: Any,
+    plain: Callable[[Tensor, np.ndarray, int, torch.dtype], Tensor],
+    pixels_NHWC: Tensor,
+    samples: np.ndarray,
+    size: int,
+    dtype: torch.dtype,
+) -> Tensor:
+    """By whichever form suits the device. A row of `samples` is a picture's number and then its crop, checked."""
+    cells, (_, height, width, _) = -(-size // CELL), pixels_NHWC.shape
     packed = pixels_NHWC.new_empty(len(samples), cells, cells, PACKED_CHANNELS, dtype=dtype)
-    if cuda.has_kernel("crop_flip_normalise", packed):
+    if cuda.has_kernel(cuda_kernel, packed):
         per_image = cuda.blocks(packed[0].numel() // VALUES_PER_THREAD)
         arguments = cuda.upload(samples, packed.device), height, width, size, *MEAN_BGR, per_image, packed
-        cuda.launch("crop_flip_normalise", "crop", [dtype], len(samples) * per_image, pixels_NHWC, *arguments)
+        cuda.launch(cuda_kernel, "crop", [dtype], len(samples) * per_image, pixels_NHWC, *arguments)
     elif has_cpu_kernel(packed):
-        launch(_crop, pixels_NHWC, samples, size, packed)
+        launch(cpu_kernel, pixels_NHWC, samples, size, packed)
     else:
-        return reference(pixels_NHWC[cuda.upload(samples[:, 0], packed.device)], crops_N3, size, dtype)
+        return plain(pixels_NHWC[cuda.upload(samples[:, 0], packed.device)], samples[:, 1:], size, dtype)
     return packed.permute(0, 3, 1, 2)
 
 

@@ -16,12 +16,11 @@ from ttn_fast.kernels.crop_flip_normalise import (
     MEANS,
     PACKED_CHANNELS,
     RUN,
-    VALUES_PER_THREAD,
     pack,
+    packed_crops,
     to_bgr,
 )
 from ttn_fast.kernels.simd import LANES, fma, inlined, load, parallel_kernel, store
-from ttn_fast.kernels.tensors import has_cpu_kernel, launch
 
 
 def crop_resize(
@@ -33,17 +32,7 @@ def crop_resize(
     ends = samples[:, 1:3] + samples[:, 4:]
     if (samples < [0, 0, 0, 0, 1, 1]).any() or (samples[:, 0] >= available).any() or (ends > [height, width]).any():
         raise ValueError("A box is empty, or reaches outside the pictures.")
-    cells = -(-size // CELL)
-    packed = pixels_NHWC.new_empty(len(samples), cells, cells, PACKED_CHANNELS, dtype=dtype)
-    if cuda.has_kernel("crop_resize", packed):
-        per_image = cuda.blocks(packed[0].numel() // VALUES_PER_THREAD)
-        arguments = cuda.upload(samples, packed.device), height, width, size, *MEAN_BGR, per_image, packed
-        cuda.launch("crop_resize", "crop", [dtype], len(samples) * per_image, pixels_NHWC, *arguments)
-    elif has_cpu_kernel(packed):
-        launch(_crop, pixels_NHWC, samples, size, packed)
-    else:
-        return reference(pixels_NHWC[cuda.upload(samples[:, 0], packed.device)], boxes_N5, size, dtype)
-    return packed.permute(0, 3, 1, 2)
+    return packed_crops("crop_resize", _crop, reference, pixels_NHWC, samples, size, dtype)
 
 
 def reference(pixels_NHWC: Tensor, boxes_N5: np.ndarray, size: int, dtype: torch.dtype) -> Tensor:
