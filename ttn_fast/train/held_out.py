@@ -34,13 +34,13 @@ def loss_figures(
         return np.array([float(loss.function(scaled_NK[group], targets_NK[group])) for group in groups])
 
     def sure_gain(confidence: float) -> float:
-        gains_G, freedom = baseline_G - losses_at(confidence), max(len(groups) - 1, 1)
+        gains_G, freedom = baseline_G - tried[confidence], max(len(groups) - 1, 1)
         error = np.linalg.norm(shares_G * (gains_G - shares_G @ gains_G)) * math.sqrt(len(groups) / freedom)
         return float(shares_G @ gains_G - stdtrit(freedom, 0.975) * error)
 
-    baseline_G = losses_at(0)
-    confidence = max(_CONFIDENCES, key=sure_gain) if calibrates else 1
-    figures = {"held_out_loss": float(shares_G @ losses_at(confidence)), "baseline_loss": float(shares_G @ baseline_G)}
+    baseline_G, tried = losses_at(0), {each: losses_at(each) for each in (_CONFIDENCES if calibrates else [1])}
+    confidence = max(tried, key=sure_gain)
+    figures = {"held_out_loss": float(shares_G @ tried[confidence]), "baseline_loss": float(shares_G @ baseline_G)}
     return figures | {"sure_gain": max(sure_gain(confidence), 0)} | ({"confidence": confidence} if calibrates else {})
 
 
