@@ -5,13 +5,12 @@ from collections.abc import Iterator
 
 from ttn_fast.config.settings import JOINT, ModelSettings
 from ttn_fast.models import hub, losses, published
-from ttn_fast.models.published import text_layers
+from ttn_fast.models.published import TRAINED_ON, text_layers
 from ttn_fast.storage.artefact import Artefact
 from ttn_fast.storage.private import public_name
 from ttn_fast.text import text_model
 from ttn_fast.utils.log import printable
 
-_TRAINED_ON = "trained_on.npz"
 NAME = "OWNER/NAME"  # stands for the repository, which only its owner knows
 OPENING = """---
 library_name: ttn-fast
@@ -155,8 +154,8 @@ def _results(model: Artefact) -> Iterator[str]:
 def _disclosures(model: Artefact) -> Iterator[str]:
     if text_layers(model):
         yield "They hold none of the texts or pictures, but they list the texts' words, including rare ones and names."
-    if _TRAINED_ON in model.files:
-        yield f"`{_TRAINED_ON}` has a hash of each training picture, so whoever has a picture can tell if it was one."
+    if TRAINED_ON in model.files:
+        yield f"`{TRAINED_ON}` has a hash of each training picture, so whoever has a picture can tell if it was one."
 
 
 def _figure(value: float | None, style: str) -> str:

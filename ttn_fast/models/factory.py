@@ -16,14 +16,13 @@ from ttn_fast.models.joint import JointHead
 from ttn_fast.models.losses import LOSSES, Loss, choose_loss
 from ttn_fast.models.network import Network
 from ttn_fast.models.pretrained import PublishedNet
-from ttn_fast.models.published import WEIGHTS, is_published
+from ttn_fast.models.published import TRAINED_ON, WEIGHTS, is_published
 from ttn_fast.models.timm_classifier import NORMALISATION, TimmClassifier
 from ttn_fast.storage.artefact import FORMAT_1, Artefact
 from ttn_fast.utils.files import naming_full_disk
 
 RUN = "run.json"  # only in a folder that `ttn train` has begun
 FORMAT_KEY = "ttn-fast"  # in a safetensors file's metadata
-_TRAINED_ON = "trained_on.npz"
 
 
 @torch.no_grad()
@@ -97,12 +96,12 @@ class TrainedOn(NamedTuple):
 
 def save_trained_on(corpus: Corpus, images: np.ndarray, folder: Path, seen: np.ndarray = Network.seen) -> None:
     hashes, quality = TrainedOn.of(corpus, images)
-    np.savez(folder / _TRAINED_ON, hashes=np.union1d(hashes, seen), quality=quality)
+    np.savez(folder / TRAINED_ON, hashes=np.union1d(hashes, seen), quality=quality)
 
 
 def load_trained_on(model: Artefact) -> TrainedOn | None:
     """None for a model of format 1, or an imported one."""
-    if _TRAINED_ON not in model.files:
+    if TRAINED_ON not in model.files:
         return None
-    with np.load(model.checked_file(_TRAINED_ON)) as stored:
+    with np.load(model.checked_file(TRAINED_ON)) as stored:
         return TrainedOn(stored["hashes"], int(stored["quality"]))

@@ -15,7 +15,7 @@ from ttn_fast.text.text_model import has_text
 from ttn_fast.utils.files import PathLike
 from ttn_fast.utils.log import logger
 
-WEIGHTS = "model.safetensors"
+WEIGHTS, TRAINED_ON = "model.safetensors", "trained_on.npz"
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@.+)?", re.ASCII)
 
 
